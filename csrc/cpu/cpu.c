@@ -1,0 +1,221 @@
+#include "cpu.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "platform.h"
+#include "tier.h"
+
+#define PACK_ROWS 8192 /* rows repacked before their source is dropped */
+
+typedef struct {
+    pi_device base;
+    const pi_cpu_tier *tier;
+    pi_pool *pool;
+    const pi_graph *graph;
+    pi_mapping weights;
+    pi_cpu_matrix *matrices; /* for each tensor; empty unless a linear uses it */
+    size_t *cache_offsets;   /* for each node */
+    size_t page_bytes;
+} cpu_device;
+
+typedef struct {
+    pi_program base;
+    pi_mapping arenas[PI_ARENA_COUNT], prepared;
+    pi_cpu_task tasks[];
+} cpu_program;
+
+typedef struct {
+    pi_cpu_page base;
+    pi_mapping memory;
+} cpu_page;
+
+static const pi_cpu_tier *supported_tier(int index) {
+    const pi_cpu_tier *tiers[3];
+    int count = 0;
+#ifdef __x86_64__
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); /* all such processors have F16C */
+    if (avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
+        tiers[count++] = &pi_cpu_avx512;
+    if (avx2) tiers[count++] = &pi_cpu_avx2;
+#endif
+    tiers[count++] = &pi_cpu_plain;
+    return index < count ? tiers[index] : NULL;
+}
+
+const char *pi_cpu_tier_name(int index) { return supported_tier(index) ? supported_tier(index)->name : NULL; }
+
+typedef struct {
+    const pi_tensor *tensor;
+    pi_cpu_matrix matrix;
+    int panel_rows, first_row, row_count;
+} packing;
+
+static void pack_panels(void *context, const pi_worker *worker) {
+    const packing *job = context;
+    PI_FOR_EACH_TASK (i, worker, PI_CEIL_DIV(job->row_count, job->panel_rows)) {
+        int panel = job->first_row / job->panel_rows + i;
+        pi_cpu_pack_panel(job->tensor, panel * job->panel_rows, job->panel_rows,
+                          job->matrix.panels + (size_t)panel * job->matrix.panel_bytes);
+    }
+}
+
+static size_t matrix_bytes(const cpu_device *cpu, int tensor) {
+    size_t panels = (size_t)PI_CEIL_DIV(cpu->graph->tensors[tensor].rows, cpu->tier->panel_rows);
+    return PI_ROUND_UP(panels * cpu->matrices[tensor].panel_bytes, 64);
+}
+
+static bool pack_weights(cpu_device *cpu, pi_call *call) {
+    size_t total = 0, done = 0;
+    for (int t = 0; t < cpu->graph->tensor_count; t++) total += matrix_bytes(cpu, t);
+    if (!pi_map_memory(total, true, &cpu->weights, call)) return false;
+    for (int t = 0; t < cpu->graph->tensor_count; done += matrix_bytes(cpu, t++)) {
+        const pi_tensor *tensor = &cpu->graph->tensors[t];
+        if (!cpu->matrices[t].panel_bytes) continue;
+        cpu->matrices[t].panels = cpu->weights.data + done;
+        for (int row = 0; row < tensor->rows; row += PACK_ROWS) {
+            packing job = {tensor, cpu->matrices[t], cpu->tier->panel_rows, row, PI_MIN(PACK_ROWS, tensor->rows - row)};
+            if (!pi_keep_going(call, (double)done / (double)total) || !pi_pool_run(cpu->pool, pack_panels, &job, call))
+                return false;
+            if (tensor->in_file) pi_drop_file_pages(pi_row_data(tensor, row), job.row_count * pi_row_bytes(tensor));
+        }
+    }
+    return true;
+}
+
+static bool load(pi_device *device, const pi_graph *graph, pi_call *call) {
+    cpu_device *cpu = (cpu_device *)device;
+    int panel_rows = cpu->tier->panel_rows;
+    cpu->graph = graph;
+    cpu->matrices = pi_alloc((size_t)graph->tensor_count, sizeof *cpu->matrices, call);
+    cpu->cache_offsets = pi_alloc((size_t)graph->node_count, sizeof *cpu->cache_offsets, call);
+    if (!cpu->matrices || !cpu->cache_offsets) return false;
+    for (int n = 0; n < graph->node_count; n++) {
+        const pi_node *node = &graph->nodes[n];
+        cpu->cache_offsets[n] = cpu->page_bytes;
+        if (node->op == PI_OP_LINEAR)
+            cpu->matrices[node->weight - graph->tensors].panel_bytes = pi_cpu_panel_bytes(node->weight, panel_rows);
+        if (node->op == PI_OP_ATTENTION)
+            cpu->page_bytes +=
+                node->inputs[1]->width / node->head_dim * pi_cpu_lay_out_head(node->head_dim, panel_rows).size;
+    }
+    return pack_weights(cpu, call);
+}
+
+static void close_device(pi_device *device) {
+    cpu_device *cpu = (cpu_device *)device;
+    pi_pool_destroy(cpu->pool);
+    pi_unmap(&cpu->weights);
+    free(cpu->matrices);
+    free(cpu->cache_offsets);
+    free(cpu);
+}
+
+static void discard(pi_device *device, pi_program *base) {
+    cpu_program *program = (cpu_program *)base;
+    for (int i = 0; i < PI_ARENA_COUNT; i++) pi_unmap(&program->arenas[i]);
+    pi_unmap(&program->prepared);
+    free(program);
+}
+
+static float *value_of(const cpu_program *program, const pi_node *node) {
+    if (!node) return NULL;
+    pi_place place = pi_place_of(program->base.plan, node);
+    return (float *)program->arenas[place.arena].data + place.offset;
+}
+
+static void resolve_task(const cpu_device *cpu, const cpu_program *program, const pi_stage *stage, pi_cpu_task *task) {
+    task->stage = stage;
+    task->cache_offset = cpu->cache_offsets[pi_node_index(cpu->graph, stage->node)];
+    task->rotation_width = cpu->graph->rotation_width;
+    for (int i = 0; i < PI_MAX_INPUTS; i++) task->inputs[i] = value_of(program, stage->inputs[i]);
+    for (int i = 0; i < PI_MAX_SEGMENTS; i++) task->outputs[i] = value_of(program, stage->outputs[i]);
+    for (int i = 0; stage->op == PI_OP_LINEAR && i < stage->segment_count; i++)
+        task->matrices[i] = cpu->matrices[stage->segments[i]->weight - cpu->graph->tensors];
+}
+
+static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call) {
+    cpu_program *program = pi_alloc(1, sizeof *program + (size_t)plan->stage_count * sizeof(pi_cpu_task), call);
+    if (!program) return NULL;
+    int columns = 0;
+    for (int s = 0; s < plan->stage_count; s++)
+        if (plan->stages[s].op == PI_OP_LINEAR) columns = PI_MAX(columns, plan->stages[s].inputs[0]->width);
+    size_t float_bytes = (size_t)plan->max_rows * pi_cpu_float_stride(columns) * sizeof(float);
+    size_t group_bytes = (size_t)plan->max_rows * pi_cpu_group_stride(columns) * sizeof(pi_cpu_group);
+    bool mapped = pi_map_memory(float_bytes + group_bytes, true, &program->prepared, call);
+    for (int i = 0; mapped && i < PI_ARENA_COUNT; i++)
+        mapped = pi_map_memory(plan->arena_floats[i] * sizeof(float), true, &program->arenas[i], call);
+    if (!mapped) {
+        discard(device, &program->base);
+        return NULL;
+    }
+    program->base = (pi_program){plan, (const float *)program->arenas[PI_EXPORTED].data};
+    for (int s = 0; s < plan->stage_count; s++) {
+        resolve_task((cpu_device *)device, program, &plan->stages[s], &program->tasks[s]);
+        program->tasks[s].floats = (float *)program->prepared.data;
+        program->tasks[s].groups = (pi_cpu_group *)(program->prepared.data + float_bytes);
+    }
+    return &program->base;
+}
+
+static pi_page *create_page(pi_device *device, pi_call *call) {
+    cpu_page *page = pi_alloc(1, sizeof *page, call);
+    if (!page || !pi_map_memory(((cpu_device *)device)->page_bytes, true, &page->memory, call)) {
+        free(page);
+        return NULL;
+    }
+    page->base.data = page->memory.data;
+    return &page->base.base;
+}
+
+static void destroy_page(pi_device *device, pi_page *page) {
+    pi_unmap(&((cpu_page *)page)->memory);
+    free(page);
+}
+
+typedef struct {
+    const pi_cpu_tier *tier;
+    const cpu_program *program;
+    const pi_step *step;
+    pi_call *call;
+    atomic_int stage_count; /* cut short by an interruption, before the barrier that all workers then leave from */
+} running;
+
+static void run_stages(void *context, const pi_worker *worker) {
+    running *job = context;
+    for (int s = 0; s < atomic_load_explicit(&job->stage_count, memory_order_relaxed); s++) {
+        const pi_cpu_task *task = &job->program->tasks[s];
+        int rows = pi_stage_rows(task->stage, job->step);
+        if (rows == 0) continue;
+        bool times = worker->index == 0 && job->step->seconds;
+        if (times) job->step->seconds[s] -= pi_seconds();
+        job->tier->kernels[task->stage->op](task, job->step, rows, worker);
+        if (worker->index == 0 && !pi_keep_going(job->call, 0)) atomic_store(&job->stage_count, s + 1);
+        pi_barrier(worker);
+        if (times) job->step->seconds[s] += pi_seconds();
+    }
+}
+
+static bool run(pi_device *device, pi_program *program, const pi_step *step, pi_call *call) {
+    cpu_device *cpu = (cpu_device *)device;
+    running job = {cpu->tier, (cpu_program *)program, step, call, program->plan->stage_count};
+    return pi_pool_run(cpu->pool, run_stages, &job, call) && call->status == PI_OK;
+}
+
+static const pi_backend backend = {load, close_device, compile, discard, create_page, destroy_page, run};
+
+pi_device *pi_cpu_open(const char *tier, int threads, pi_call *call) {
+    int index = 0;
+    while (supported_tier(index) && strcmp(supported_tier(index)->name, tier) != 0) index++;
+    if (!supported_tier(index)) {
+        pi_fail(call, PI_DEVICE_FAILED, "this processor has no tier '%s'", tier);
+        return NULL;
+    }
+    cpu_device *cpu = pi_alloc(1, sizeof *cpu, call);
+    if (!cpu) return NULL;
+    *cpu = (cpu_device){.base = {&backend}, .tier = supported_tier(index), .pool = pi_pool_create(threads, call)};
+    if (cpu->pool) return &cpu->base;
+    free(cpu);
+    return NULL;
+}

@@ -1,0 +1,17 @@
+/* Every CPU kernel, written over the primitives that types.h lists. A tier includes this last. */
+#pragma once
+
+// clang-format off
+#include "vector.h"
+#include "tile.h"
+#include "rows.h"
+#include "linear.h"
+#include "attention.h"
+// clang-format on
+
+#define KERNELS                                                                                                        \
+    {                                                                                                                  \
+        [PI_OP_EMBED] = run_on_rows, [PI_OP_NORM] = run_on_rows,        [PI_OP_LINEAR] = run_linear,                   \
+        [PI_OP_ROPE] = run_on_rows,  [PI_OP_ATTENTION] = run_attention, [PI_OP_GLU] = run_on_rows,                     \
+        [PI_OP_ADD] = run_on_rows,   [PI_OP_SCALE] = run_on_rows,       [PI_OP_KEEP_ROWS] = run_keep_rows,             \
+    }

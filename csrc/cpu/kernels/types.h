@@ -1,0 +1,26 @@
+/* Vectors of LANES 32-bit items. A tier defines LANES and TILE_TOKENS, includes this file, and then supplies:
+ *
+ *   vf   multiply_add(vf a, vf b, vf c)        a * b + c
+ *   vf   load_halves(const void *)             LANES half-precision floats
+ *   vi   load_shorts(const void *)             LANES unsigned 16-bit integers
+ *   vi   load_bytes(const void *)              LANES signed bytes
+ *   void store_halves(void *, vf)
+ *   void store_bytes(void *, vi)               from values between -127 and 127
+ *   vi   dot_begin(int bits, vi start)         opens a sum over at most one group of codes with `bits` bits
+ *   vi   dot_add(int bits, vi sum, vu codes, vi x)   adds, in each lane, four unsigned codes times four signed bytes
+ *   vi   dot_end(int bits, vi sum, vi start)   `start` plus all the products
+ *
+ * `start` is what takes the zero code out of the sum, so a tier that takes it out itself may ignore it. */
+#pragma once
+
+#include "cpu/tier.h"
+#include "half.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; (i) < (count); (i)++)
+#define HALVING(distance) _Pragma("GCC unroll 16") for (int distance = LANES / 2; distance; (distance) /= 2)
+#define PANEL_ROWS (2 * LANES)
+
+typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES)));

@@ -1,0 +1,70 @@
+/* What the CPU back end shares with its kernels, which are compiled once for each instruction set. */
+#pragma once
+
+#include "backend.h"
+#include "pool.h"
+
+/* A group of activations in 8 bits. */
+typedef struct {
+    int8_t codes[PI_GROUP];
+    float scale; /* NaN if any activation was not finite */
+    float sum;   /* of the codes */
+    int32_t negated_half_sums[2];
+} pi_cpu_group;
+
+/* A matrix in panels of pi_cpu_tier.panel_rows rows, interleaved so that a vector lane is a row:
+ *   floats: [column][row]
+ *   codes:  for each block: scales[row], minimums[row] (if PI_MINIMUM);
+ *           then for each of its groups: inner[2][row] (if PI_NESTED), words[bits][row] */
+typedef struct {
+    uint8_t *panels;
+    size_t panel_bytes;
+} pi_cpu_matrix;
+
+typedef struct {
+    pi_page base;
+    uint8_t *data;
+} pi_cpu_page;
+
+/* One KV head's part of a page. Keys and values are F16 panels, so attention runs on the matrix kernel:
+ * a key is a row, and a value is a column. Each has a float32 scale. All offsets are in bytes. */
+typedef struct {
+    size_t keys, values, key_scales, value_scales, size;
+} pi_cpu_head_layout;
+
+static inline pi_cpu_head_layout pi_cpu_lay_out_head(int head_dim, int panel_rows) {
+    size_t column = PI_PAGE_TOKENS * sizeof(uint16_t), scales = PI_PAGE_TOKENS * sizeof(float);
+    size_t values = column * (size_t)head_dim, end = values + column * (size_t)PI_ROUND_UP(head_dim, panel_rows);
+    return (pi_cpu_head_layout){0, values, end, end + scales, end + 2 * scales};
+}
+
+/* Rows of prepared activations are padded, so that they don't all fall into the same cache sets. */
+static inline size_t pi_cpu_float_stride(int columns) { return (size_t)PI_ROUND_UP(columns, 16) + 16; }
+static inline size_t pi_cpu_group_stride(int columns) { return (size_t)columns / PI_GROUP + 1; }
+
+/* A stage with its memory resolved. */
+typedef struct {
+    const pi_stage *stage;
+    float *inputs[PI_MAX_INPUTS], *outputs[PI_MAX_SEGMENTS];
+    pi_cpu_matrix matrices[PI_MAX_SEGMENTS];
+    size_t cache_offset; /* of this layer in a page */
+    int rotation_width;
+    float *floats; /* a linear's prepared input, in the forms that its matrices take */
+    pi_cpu_group *groups;
+} pi_cpu_task;
+
+/* Every worker enters a kernel. The caller puts a barrier after it. */
+typedef void pi_cpu_kernel(const pi_cpu_task *task, const pi_step *step, int rows, const pi_worker *worker);
+
+typedef struct {
+    const char *name;
+    int panel_rows;
+    pi_cpu_kernel *kernels[PI_OP_COUNT];
+} pi_cpu_tier;
+
+extern const pi_cpu_tier pi_cpu_plain, pi_cpu_avx2, pi_cpu_avx512;
+
+size_t pi_cpu_panel_bytes(const pi_tensor *tensor, int panel_rows);
+
+/* `panel` must start out zeroed, which is what pads the last one. */
+void pi_cpu_pack_panel(const pi_tensor *tensor, int first_row, int panel_rows, uint8_t *panel);

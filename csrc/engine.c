@@ -1,0 +1,194 @@
+#include "engine.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "platform.h"
+
+static pi_program *compile(pi_engine *engine, pi_plan *plan, const pi_capture *captures, int count, int max_rows,
+                           pi_call *call) {
+    bool *watched = pi_alloc((size_t)engine->graph.node_count, sizeof *watched, call);
+    if (!watched) return NULL;
+    for (int i = 0; i < count; i++) watched[captures[i].node] = true;
+    bool planned = pi_plan_create(plan, &engine->graph, watched, max_rows, PI_MIN(max_rows, PI_MAX_KEPT_ROWS), call);
+    free(watched);
+    return planned ? engine->device->backend->compile(engine->device, plan, call) : NULL;
+}
+
+static bool prepare(pi_engine *engine, pi_call *call) {
+    pi_step *step = &engine->step;
+    step->rows = pi_alloc(PI_MAX_ROWS, sizeof *step->rows, call);
+    step->kept = pi_alloc(PI_MAX_KEPT_ROWS, sizeof *step->kept, call);
+    step->rotations = pi_alloc(PI_MAX_ROWS * (size_t)engine->graph.rotation_width, sizeof(float), call);
+    engine->candidates = pi_alloc((size_t)pi_logits_node(&engine->graph)->width, sizeof(pi_candidate), call);
+    if (call->status != PI_OK || !engine->device->backend->load(engine->device, &engine->graph, call)) return false;
+    engine->program = compile(engine, &engine->plan, NULL, 0, PI_MAX_ROWS, call);
+    return engine->program != NULL;
+}
+
+pi_engine *pi_engine_create(pi_graph *graph, pi_device *device, int context, pi_call *call) {
+    pi_engine *engine = pi_alloc(1, sizeof *engine, call);
+    if (!engine) {
+        device->backend->close(device);
+        pi_graph_free(graph);
+        return NULL;
+    }
+    engine->graph = *graph;
+    engine->device = engine->pages.device = device;
+    engine->context = PI_MIN(context, PI_MAX_CONTEXT);
+    if (prepare(engine, call)) return engine;
+    pi_engine_destroy(engine);
+    return NULL;
+}
+
+void pi_engine_destroy(pi_engine *engine) {
+    pi_device *device = engine->device;
+    if (engine->program) device->backend->discard(device, engine->program);
+    pi_page_pool_free(&engine->pages);
+    device->backend->close(device);
+    pi_plan_free(&engine->plan);
+    pi_graph_free(&engine->graph);
+    free(engine->step.rows);
+    free(engine->step.kept);
+    free((void *)engine->step.pages);
+    free(engine->step.rotations);
+    free(engine->candidates);
+    free(engine);
+}
+
+bool pi_enqueue(const pi_engine *engine, pi_sequence *sequence, const int32_t *tokens, int64_t count, pi_call *call) {
+    if (count == 0) return pi_fail(call, PI_BAD_INPUT, "there are no tokens to run: the prompt is empty");
+    if (sequence->token_count + count > engine->context)
+        return pi_fail(call, PI_CONTEXT_FULL, "%" PRId64 " tokens don't fit in the context of %d",
+                       sequence->token_count + count, engine->context);
+    for (int i = 0; i < count; i++)
+        if (tokens[i] < 0 || tokens[i] >= engine->graph.vocabulary)
+            return pi_fail(call, PI_BAD_INPUT, "token id %d is out of range: the vocabulary has %d tokens", tokens[i],
+                           engine->graph.vocabulary);
+    return pi_sequence_append(sequence, tokens, (int)count, call);
+}
+
+static int waiting(const pi_sequence *sequence) { return sequence->token_count - sequence->cached; }
+
+static void begin_step(pi_step *step) { step->row_count = step->kept_count = step->page_count = 0; }
+
+/* Adds the sequence's next `count` waiting tokens to the step, and keeps the last `kept` of those rows. */
+static bool add_rows(pi_engine *engine, pi_sequence *sequence, int count, int kept, pi_call *call) {
+    pi_step *step = &engine->step;
+    if (!pi_sequence_grow(sequence, &engine->pages, sequence->cached + count, call) ||
+        !pi_reserve((void *)&step->pages, &engine->step_page_capacity, step->page_count + sequence->page_count,
+                    sizeof(pi_page *), call))
+        return false;
+    for (int i = 0; i < count; i++) {
+        int row = step->row_count++, position = sequence->cached + i;
+        step->rows[row] = (pi_row){sequence->tokens[position], position, sequence->id, step->page_count};
+        pi_graph_rotations(&engine->graph, position, step->rotations + (size_t)row * engine->graph.rotation_width);
+        if (i >= count - kept) step->kept[step->kept_count++] = row;
+    }
+    for (int i = 0; i < sequence->page_count; i++) step->pages[step->page_count++] = sequence->pages[i];
+    return true;
+}
+
+static bool run_step(pi_engine *engine, pi_program *program, pi_call *call) {
+    return pi_keep_going(call, 0) && engine->device->backend->run(engine->device, program, &engine->step, call);
+}
+
+static bool run_alone(pi_engine *engine, pi_program *program, pi_sequence *sequence, int count, int kept,
+                      pi_call *call) {
+    begin_step(&engine->step);
+    if (!add_rows(engine, sequence, count, kept, call) || !run_step(engine, program, call)) return false;
+    sequence->cached += count;
+    return true;
+}
+
+static const float *exported(const pi_program *program, const pi_node *node) {
+    return program->exported + pi_place_of(program->plan, node).offset;
+}
+
+bool pi_feed(pi_engine *engine, pi_sequence *sequence, float *logits, pi_call *call) {
+    while (waiting(sequence)) {
+        int count = PI_MIN(waiting(sequence), PI_MAX_ROWS);
+        if (!run_alone(engine, engine->program, sequence, count, count == waiting(sequence), call)) return false;
+    }
+    const pi_node *node = pi_logits_node(&engine->graph);
+    memcpy(logits, exported(engine->program, node), (size_t)node->width * sizeof *logits);
+    return pi_all_finite(logits, node->width) || pi_fail(call, PI_NOT_FINITE, "the logits are not finite");
+}
+
+static bool capture_all(pi_engine *engine, pi_program *program, pi_sequence *sequence, const pi_capture *captures,
+                        int capture_count, pi_call *call) {
+    for (size_t done = 0; waiting(sequence);) {
+        int count = PI_MIN(waiting(sequence), PI_MAX_KEPT_ROWS);
+        if (!run_alone(engine, program, sequence, count, count, call)) return false;
+        for (int i = 0; i < capture_count; i++) {
+            const pi_node *node = &engine->graph.nodes[captures[i].node];
+            size_t width = (size_t)node->width;
+            memcpy(captures[i].out + done * width, exported(program, node), (size_t)count * width * sizeof(float));
+        }
+        done += (size_t)count;
+    }
+    return true;
+}
+
+bool pi_evaluate(pi_engine *engine, pi_sequence *sequence, const pi_capture *captures, int count, pi_call *call) {
+    if (count == 1 && captures[0].node == engine->graph.node_count - 1)
+        return capture_all(engine, engine->program, sequence, captures, count, call);
+    pi_plan plan = {0};
+    pi_program *program = compile(engine, &plan, captures, count, PI_MIN(waiting(sequence), PI_MAX_KEPT_ROWS), call);
+    bool done = program && capture_all(engine, program, sequence, captures, count, call);
+    if (program) engine->device->backend->discard(engine->device, program);
+    pi_plan_free(&plan);
+    return done;
+}
+
+static bool is_eos(const pi_batch *batch, int32_t token) {
+    for (int i = 0; i < batch->eos_count; i++)
+        if (batch->eos_tokens[i] == token) return true;
+    return false;
+}
+
+static bool extend(pi_engine *engine, const pi_batch *batch, pi_sequence *sequence, int kept_row, pi_call *call) {
+    const pi_node *node = pi_logits_node(&engine->graph);
+    const float *logits = exported(engine->program, node) + (size_t)kept_row * node->width;
+    int32_t token = pi_sample(&sequence->sampler, logits, node->width, engine->candidates);
+    if (token >= engine->graph.vocabulary) return pi_fail(call, PI_BAD_MODEL, "token %d has no embedding", token);
+    if (token < 0) {
+        sequence->stop = PI_STOP_NOT_FINITE;
+    } else if (!sequence->ignore_eos && is_eos(batch, token)) {
+        sequence->stop = PI_STOP_EOS;
+    } else {
+        if (!pi_sequence_append(sequence, &token, 1, call)) return false;
+        if (sequence->token_count > engine->context) sequence->stop = PI_STOP_CONTEXT;
+        if (--sequence->tokens_left == 0) sequence->stop = PI_STOP_LENGTH;
+    }
+    if (sequence->stop != PI_RUNNING) pi_sequence_release(sequence, &engine->pages);
+    return true;
+}
+
+/* Earlier sequences come first, so later ones take cache memory only when there is room for them in a step. */
+static bool generate_step(pi_engine *engine, const pi_batch *batch, pi_call *call) {
+    pi_step *step = &engine->step;
+    pi_sequence *members[PI_MAX_KEPT_ROWS];
+    int counts[PI_MAX_KEPT_ROWS], member_count = 0;
+    begin_step(step);
+    for (int i = 0; i < batch->count && member_count < PI_MAX_KEPT_ROWS && step->row_count < PI_MAX_ROWS; i++) {
+        pi_sequence *sequence = batch->sequences[i];
+        if (sequence->stop != PI_RUNNING || !waiting(sequence)) continue;
+        int count = PI_MIN(waiting(sequence), PI_MAX_ROWS - step->row_count);
+        if (!add_rows(engine, sequence, count, count == waiting(sequence), call)) return false;
+        members[member_count] = sequence;
+        counts[member_count++] = count;
+    }
+    if (member_count == 0 || !run_step(engine, engine->program, call)) return false;
+    for (int i = 0, kept_row = 0; i < member_count; i++) {
+        members[i]->cached += counts[i];
+        if (!waiting(members[i]) && !extend(engine, batch, members[i], kept_row++, call)) return false;
+    }
+    return true;
+}
+
+bool pi_generate(pi_engine *engine, const pi_batch *batch, pi_call *call) {
+    double deadline = pi_seconds() + batch->seconds;
+    while (generate_step(engine, batch, call) && pi_seconds() < deadline) continue;
+    return call->status == PI_OK;
+}

@@ -1,0 +1,93 @@
+/* Narrows the end of the graph to the wanted rows, and lets values with disjoint lifetimes share memory. */
+#include "plan.h"
+
+#include <stdlib.h>
+
+#define ALIGNMENT_FLOATS 64
+
+typedef struct {
+    int first_stage, last_stage;
+    size_t floats; /* 0 if no stage stores it */
+} lifetime;
+
+static void measure_lifetimes(const pi_plan *plan, lifetime *lives) {
+    for (int s = 0; s < plan->stage_count; s++) {
+        const pi_stage *stage = &plan->stages[s];
+        size_t rows = (size_t)(stage->kept_rows_only ? plan->max_kept_rows : plan->max_rows);
+        for (int i = 0; i < PI_MAX_SEGMENTS && stage->outputs[i]; i++) {
+            size_t floats = PI_ROUND_UP(rows * (size_t)stage->outputs[i]->width, ALIGNMENT_FLOATS);
+            lives[pi_node_index(plan->graph, stage->outputs[i])] = (lifetime){s, s, floats};
+        }
+        for (int i = 0; i < PI_MAX_INPUTS && stage->inputs[i]; i++)
+            lives[pi_node_index(plan->graph, stage->inputs[i])].last_stage = s;
+    }
+}
+
+static bool reads_the_step(pi_op op) { return op == PI_OP_EMBED || op == PI_OP_ROPE || op == PI_OP_ATTENTION; }
+
+/* Rows stop meeting each other at the last attention. From there on, the wanted ones move to the front of each live
+ * value, and the rest are forgotten. */
+static void narrow_to_kept_rows(pi_plan *plan, const lifetime *lives) {
+    const pi_graph *graph = plan->graph;
+    int cut = plan->stage_count - 1;
+    while (cut > 0 && !reads_the_step(plan->stages[cut].op)) cut--;
+    for (int s = cut + 1; s < plan->stage_count; s++) plan->stages[s].kept_rows_only = true;
+    for (int n = 0; n < graph->node_count; n++) {
+        bool needed_later = lives[n].last_stage > cut || n == graph->node_count - 1;
+        if (!lives[n].floats || lives[n].first_stage > cut || !needed_later) continue;
+        pi_stage *next = &plan->stages[cut + 1];
+        memmove(next + 1, next, (size_t)(plan->stage_count++ - cut - 1) * sizeof *next);
+        const pi_node *node = &graph->nodes[n];
+        *next = (pi_stage){.op = PI_OP_KEEP_ROWS, .node = node, .inputs = {node}, .kept_rows_only = true};
+    }
+}
+
+/* The lowest scratch offset at which node `n` meets no earlier node that is alive with it. */
+static size_t lowest_free_offset(const pi_plan *plan, const lifetime *lives, int n) {
+    size_t offset = 0;
+    for (int other = n - 1; other >= 0; other--) {
+        if (!lives[other].floats || plan->places[other].arena != PI_SCRATCH) continue;
+        if (lives[other].last_stage < lives[n].first_stage || lives[n].last_stage < lives[other].first_stage) continue;
+        size_t start = plan->places[other].offset, end = start + lives[other].floats;
+        if (offset < end && start < offset + lives[n].floats) {
+            offset = end;
+            other = n;
+        }
+    }
+    return offset;
+}
+
+static void assign_places(pi_plan *plan, const lifetime *lives, const bool *watched) {
+    for (int n = 0; n < plan->graph->node_count; n++) {
+        if (!lives[n].floats) continue;
+        bool exported = watched[n] || n == plan->graph->node_count - 1;
+        pi_place place = exported ? (pi_place){PI_EXPORTED, plan->arena_floats[PI_EXPORTED]}
+                                  : (pi_place){PI_SCRATCH, lowest_free_offset(plan, lives, n)};
+        plan->places[n] = place;
+        plan->arena_floats[place.arena] = PI_MAX(plan->arena_floats[place.arena], place.offset + lives[n].floats);
+    }
+}
+
+bool pi_plan_create(pi_plan *plan, const pi_graph *graph, const bool *watched, int max_rows, int max_kept_rows,
+                    pi_call *call) {
+    size_t nodes = (size_t)graph->node_count;
+    *plan = (pi_plan){.graph = graph, .max_rows = max_rows, .max_kept_rows = max_kept_rows};
+    plan->stages = pi_alloc(3 * nodes, sizeof *plan->stages, call); /* a node: itself, aside, and kept rows */
+    plan->places = pi_alloc(nodes, sizeof *plan->places, call);
+    lifetime *lives = pi_alloc(nodes, sizeof *lives, call);
+    if (plan->stages && plan->places && lives) plan->stage_count = pi_fuse(graph, watched, plan->stages, call);
+    if (plan->stage_count) {
+        measure_lifetimes(plan, lives);
+        narrow_to_kept_rows(plan, lives);
+        measure_lifetimes(plan, lives);
+        assign_places(plan, lives, watched);
+    }
+    free(lives);
+    return plan->stage_count > 0;
+}
+
+void pi_plan_free(pi_plan *plan) {
+    free(plan->stages);
+    free(plan->places);
+    *plan = (pi_plan){0};
+}

@@ -1,0 +1,52 @@
+/* A graph turned into fused stages, with a place in memory for each value that a stage stores. */
+#pragma once
+
+#include "graph.h"
+
+#define PI_MAX_SEGMENTS 3
+
+/* One kernel. Beside plain nodes there are two fused forms:
+ *   linear:    [norm ->] up to three matrices over one input [-> glu, add or scale]
+ *   attention: [RoPE of the queries and the keys ->] the cache write -> attention */
+typedef struct {
+    pi_op op;
+    const pi_node *node;
+    const pi_node *inputs[PI_MAX_INPUTS];    /* a linear's second input is its residual */
+    const pi_node *outputs[PI_MAX_SEGMENTS]; /* like `inputs`, padded with NULL */
+    const pi_node *norm, *segments[PI_MAX_SEGMENTS], *tail;
+    int segment_count;
+    const pi_node *rope; /* the queries'; the keys' has the same settings */
+    bool kept_rows_only; /* it comes after the last attention, so it runs only on rows whose logits are wanted */
+    bool aside;          /* it computes a watched value that a fused stage doesn't store, and feeds no real stage */
+} pi_stage;
+
+/* Exported values are the logits and the watched ones. They outlive the step, in memory that the host can read. */
+typedef enum { PI_SCRATCH, PI_EXPORTED, PI_ARENA_COUNT } pi_arena;
+
+typedef struct {
+    pi_arena arena;
+    size_t offset; /* in floats */
+} pi_place;
+
+typedef struct {
+    const pi_graph *graph;
+    int max_rows, max_kept_rows;
+    int stage_count;
+    pi_stage *stages;
+    pi_place *places; /* for each node */
+    size_t arena_floats[PI_ARENA_COUNT];
+} pi_plan;
+
+/* `watched` has a flag for each node. Free the plan whether or not this succeeds. */
+bool pi_plan_create(pi_plan *plan, const pi_graph *graph, const bool *watched, int max_rows, int max_kept_rows,
+                    pi_call *call);
+void pi_plan_free(pi_plan *plan);
+
+/* The first half of planning. `stages` needs room for twice the nodes. Returns their number, or 0 on failure. */
+int pi_fuse(const pi_graph *graph, const bool *watched, pi_stage *stages, pi_call *call);
+
+static inline pi_place pi_place_of(const pi_plan *plan, const pi_node *node) {
+    return plan->places[pi_node_index(plan->graph, node)];
+}
+
+static inline bool pi_has_tail(const pi_stage *stage, pi_op op) { return stage->tail && stage->tail->op == op; }

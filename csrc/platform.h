@@ -1,0 +1,28 @@
+/* What the engine needs from the operating system, threads aside. */
+#pragma once
+
+#include "call.h"
+
+typedef struct {
+    uint8_t *data;
+    size_t size;
+} pi_mapping;
+
+/* Read-only. An empty file gives an empty mapping. */
+bool pi_map_file(const char *path, pi_mapping *mapping, pi_call *call);
+
+/* Zeroed memory that is taken as it is touched. `huge` asks for 2 MiB pages, which stream much faster. */
+bool pi_map_memory(size_t size, bool huge, pi_mapping *mapping, pi_call *call);
+
+void pi_unmap(pi_mapping *mapping);
+
+/* Gives back the memory behind part of a mapped file. It stays readable. */
+void pi_drop_file_pages(const uint8_t *data, size_t size);
+
+double pi_seconds(void);
+long pi_process_id(void);
+void pi_yield(void);
+
+/* NULL if no library of that name loads. Libraries stay loaded. */
+void *pi_library_open(const char *name);
+void *pi_library_symbol(void *library, const char *name);

@@ -1,0 +1,40 @@
+/* A sequence of tokens, and the cache pages that hold their keys and values. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "backend.h"
+#include "sampler.h"
+
+typedef enum { PI_RUNNING, PI_STOP_EOS, PI_STOP_LENGTH, PI_STOP_CONTEXT, PI_STOP_NOT_FINITE } pi_stop;
+
+typedef struct {
+    int32_t id;
+    int32_t *tokens;
+    int token_count, token_capacity;
+    int cached; /* the first this many tokens are in the pages; the rest wait to be fed */
+    pi_page **pages;
+    int page_count, page_capacity;
+    /* For pi_generate: */
+    pi_sampler sampler;
+    int tokens_left;
+    bool ignore_eos;
+    pi_stop stop;
+} pi_sequence;
+
+/* Pages are made on demand, reused, and destroyed with the pool. */
+typedef struct {
+    pi_device *device;
+    pi_page *made;
+    _Atomic(pi_page *) free;
+} pi_page_pool;
+
+/* Gives the sequence pages for `positions` positions. One thread at a time may call this. */
+bool pi_sequence_grow(pi_sequence *sequence, pi_page_pool *pool, int positions, pi_call *call);
+
+/* Empties the sequence's cache. Any thread may call this at any time, as a garbage collector does. */
+void pi_sequence_release(pi_sequence *sequence, pi_page_pool *pool);
+
+bool pi_sequence_append(pi_sequence *sequence, const int32_t *tokens, int count, pi_call *call);
+void pi_sequence_free(pi_sequence *sequence);
+void pi_page_pool_free(pi_page_pool *pool);

@@ -1,0 +1,192 @@
+/* The back-end interface over Vulkan: a step is a copy of its inputs, and the replay of a recorded command buffer. */
+#include <stdlib.h>
+
+#include "model.h"
+
+#define FIRST_PAGE_SLOTS 64
+
+typedef struct {
+    pi_page base;
+    pi_vk_buffer buffer;
+} vk_page;
+
+static bool load(pi_device *device, const pi_graph *graph, pi_call *call) {
+    pi_vk_model *model = (pi_vk_model *)device;
+    model->graph = graph;
+    model->weights = pi_alloc((size_t)graph->tensor_count, sizeof *model->weights, call);
+    model->cache_offsets = pi_alloc((size_t)graph->node_count, sizeof *model->cache_offsets, call);
+    if (!model->weights || !model->cache_offsets) return false;
+    for (int n = 0; n < graph->node_count; n++) {
+        const pi_node *node = &graph->nodes[n];
+        if (node->op != PI_OP_ATTENTION) continue;
+        size_t width = (size_t)node->inputs[1]->width, heads = width / (size_t)node->head_dim;
+        model->cache_offsets[n] = (uint32_t)model->page_bytes;
+        model->page_bytes += (width * sizeof(uint16_t) + heads * sizeof(float)) * 2 * PI_PAGE_TOKENS;
+    }
+    if (model->page_bytes > UINT32_MAX) return pi_fail(call, PI_DEVICE_FAILED, "a page of the cache would pass 4 GiB");
+    return pi_vk_upload_weights(model, call);
+}
+
+static void close_device(pi_device *device) {
+    pi_vk_model *model = (pi_vk_model *)device;
+    for (int i = 0; i < model->slab_count; i++) pi_vk_destroy_buffer(&model->gpu, &model->slabs[i]);
+    pi_vk_close_gpu(&model->gpu);
+    free(model->slabs);
+    free(model->weights);
+    free(model->cache_offsets);
+    free(model);
+}
+
+static void discard(pi_device *device, pi_program *base) {
+    pi_vk_gpu *gpu = &((pi_vk_model *)device)->gpu;
+    pi_vk_program *program = (pi_vk_program *)base;
+    for (int i = 0; i < RECORDINGS; i++) pi_vk_free_commands(gpu, program->recordings[i].commands);
+    for (int i = 0; i < PI_ARENA_COUNT; i++) pi_vk_destroy_buffer(gpu, &program->arenas[i]);
+    for (int i = 0; i < OPERAND_COUNT; i++) pi_vk_destroy_buffer(gpu, &program->operands[i]);
+    pi_vk_destroy_buffer(gpu, &program->partials);
+    pi_vk_destroy_buffer(gpu, &program->host_step);
+    pi_vk_destroy_buffer(gpu, &program->device_step);
+    if (program->timestamps && !pi_vk_forked()) pi_vk.DestroyQueryPool(gpu->handle, program->timestamps, NULL);
+    free(program);
+}
+
+static bool create_buffers(pi_vk_gpu *gpu, const pi_plan *plan, pi_vk_program *program, pi_call *call) {
+    size_t operand_bytes[OPERAND_COUNT] = {0}, partial_floats = 0;
+    for (const pi_stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++) {
+        const pi_node *node = stage->node;
+        if (stage->op == PI_OP_ATTENTION)
+            partial_floats = PI_MAX(partial_floats, (size_t)(node->width + 2 * node->width / node->head_dim));
+        if (stage->op != PI_OP_LINEAR) continue;
+        size_t groups = (size_t)PI_ROUND_UP(stage->inputs[0]->width, PI_GROUP * UNIT_GROUPS) / PI_GROUP;
+        size_t *bytes = &operand_bytes[stage->aside ? OPERAND_ASIDE : 0];
+        *bytes = PI_MAX(*bytes, FACTOR_BYTES + (size_t)plan->max_rows * groups * OPERAND_GROUP_BYTES);
+    }
+    operand_bytes[1] = operand_bytes[0];
+    for (int i = 0; i < OPERAND_COUNT; i++)
+        if (!pi_vk_create_buffer(gpu, operand_bytes[i], false, &program->operands[i], call)) return false;
+    for (int i = 0; i < PI_ARENA_COUNT; i++)
+        if (!pi_vk_create_buffer(gpu, plan->arena_floats[i] * sizeof(float), i == PI_EXPORTED, &program->arenas[i],
+                                 call))
+            return false;
+    return pi_vk_create_buffer(gpu, partial_floats * MAX_PARTIAL_ROWS * sizeof(float), false, &program->partials, call);
+}
+
+static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call) {
+    pi_vk_program *program = pi_alloc(1, sizeof *program, call);
+    if (!program) return NULL;
+    if (!create_buffers(&((pi_vk_model *)device)->gpu, plan, program, call)) {
+        discard(device, &program->base);
+        return NULL;
+    }
+    program->base = (pi_program){plan, (const float *)program->arenas[PI_EXPORTED].mapped};
+    return &program->base;
+}
+
+static pi_page *create_page(pi_device *device, pi_call *call) {
+    pi_vk_model *model = (pi_vk_model *)device;
+    vk_page *page = pi_alloc(1, sizeof *page, call);
+    if (page && pi_vk_create_buffer(&model->gpu, model->page_bytes, false, &page->buffer, call)) return &page->base;
+    free(page);
+    return NULL;
+}
+
+static void destroy_page(pi_device *device, pi_page *page) {
+    pi_vk_destroy_buffer(&((pi_vk_model *)device)->gpu, &((vk_page *)page)->buffer);
+    free(page);
+}
+
+static pi_vk_shape shape_of(const pi_step *step) {
+    pi_vk_shape shape = {step->row_count, step->kept_count, 0, FIRST_PAGE_SLOTS, true, step->seconds != NULL};
+    for (int i = 0; i < step->row_count; i++) {
+        shape.longest = PI_MAX(shape.longest, PI_ROUND_UP(step->rows[i].position + 1, PI_PAGE_TOKENS));
+        if (i && step->rows[i].sequence == step->rows[i - 1].sequence) shape.decoding = false;
+    }
+    while (shape.page_slots < step->page_count) shape.page_slots *= 2;
+    return shape;
+}
+
+/* Recordings hold these buffers' addresses, so growing them voids all recordings. */
+static bool reserve_step_buffers(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape *shape, pi_call *call) {
+    pi_vk_shape largest = {.rows = program->base.plan->max_rows, .page_slots = shape->page_slots};
+    size_t size = pi_vk_lay_out_step(model->graph, &largest).size;
+    if (size <= program->device_step.size) return true;
+    for (int i = 0; i < RECORDINGS; i++) program->recordings[i].shape.rows = 0;
+    pi_vk_destroy_buffer(&model->gpu, &program->host_step);
+    pi_vk_destroy_buffer(&model->gpu, &program->device_step);
+    return pi_vk_create_buffer(&model->gpu, size, true, &program->host_step, call) &&
+           pi_vk_create_buffer(&model->gpu, size, false, &program->device_step, call);
+}
+
+static void write_step(const pi_graph *graph, const pi_step *step, const pi_vk_shape *shape, uint8_t *out) {
+    pi_vk_step_layout layout = pi_vk_lay_out_step(graph, shape);
+    memcpy(out + layout.rows, step->rows, (size_t)step->row_count * sizeof *step->rows);
+    memcpy(out + layout.kept, step->kept, (size_t)step->kept_count * sizeof *step->kept);
+    memcpy(out + layout.rotations, step->rotations, (size_t)step->row_count * graph->rotation_width * sizeof(float));
+    for (int i = 0; i < step->page_count; i++)
+        ((Address *)(out + layout.pages))[i] = ((vk_page *)step->pages[i])->buffer.address;
+}
+
+/* Finds the shape's recording, or records it over the one that has gone unused the longest. */
+static pi_vk_recording *recording_for(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape *shape,
+                                      pi_call *call) {
+    pi_vk_recording *oldest = program->recordings;
+    for (pi_vk_recording *recording = oldest; recording < program->recordings + RECORDINGS; recording++) {
+        if (memcmp(&recording->shape, shape, sizeof *shape) == 0) return recording;
+        if (recording->last_used < oldest->last_used) oldest = recording;
+    }
+    oldest->shape.rows = 0;
+    if (!pi_vk_begin_commands(&model->gpu, &oldest->commands, call)) return NULL;
+    bool recorded = pi_vk_record(model, program, shape, oldest->commands, call);
+    if (!VK_TRY(call, EndCommandBuffer, oldest->commands) || !recorded) return NULL;
+    oldest->shape = *shape;
+    return oldest;
+}
+
+static bool create_timestamps(const pi_vk_gpu *gpu, pi_vk_program *program, pi_call *call) {
+    if (!gpu->traits.limits.timestampComputeAndGraphics)
+        return pi_fail(call, PI_DEVICE_FAILED, "the device has no timer");
+    VkQueryPoolCreateInfo info = {.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO,
+                                  .queryType = VK_QUERY_TYPE_TIMESTAMP,
+                                  .queryCount = (uint32_t)program->base.plan->stage_count + 1};
+    return program->timestamps || VK_TRY(call, CreateQueryPool, gpu->handle, &info, NULL, &program->timestamps);
+}
+
+static bool add_times(const pi_vk_gpu *gpu, const pi_vk_program *program, double *seconds, pi_call *call) {
+    for (int s = 0; s < program->base.plan->stage_count; s++) {
+        uint32_t ticks[2]; /* the low bits wrap harmlessly */
+        if (!VK_TRY(call, GetQueryPoolResults, gpu->handle, program->timestamps, (uint32_t)s, 2, sizeof ticks, ticks,
+                    sizeof *ticks, VK_QUERY_RESULT_WAIT_BIT))
+            return false;
+        seconds[s] += 1e-9 * (ticks[1] - ticks[0]) * gpu->traits.limits.timestampPeriod;
+    }
+    return true;
+}
+
+static bool run(pi_device *device, pi_program *base, const pi_step *step, pi_call *call) {
+    pi_vk_model *model = (pi_vk_model *)device;
+    pi_vk_program *program = (pi_vk_program *)base;
+    pi_vk_shape shape = shape_of(step);
+    if (!pi_vk_refuse_if_forked(call) || !reserve_step_buffers(model, program, &shape, call)) return false;
+    if (step->seconds && !create_timestamps(&model->gpu, program, call)) return false;
+    pi_vk_recording *recording = recording_for(model, program, &shape, call);
+    if (!recording) return false;
+    recording->last_used = ++program->runs;
+    write_step(model->graph, step, &shape, program->host_step.mapped);
+    return pi_vk_submit(&model->gpu, recording->commands, call) && pi_vk_wait(&model->gpu, call) &&
+           (!step->seconds || add_times(&model->gpu, program, step->seconds, call));
+}
+
+static const pi_backend backend = {load, close_device, compile, discard, create_page, destroy_page, run};
+
+pi_device *pi_vulkan_open(int index, pi_vulkan_tier highest_tier, int threads, pi_call *call) {
+    pi_vk_model *model = pi_alloc(1, sizeof *model, call);
+    if (!model) return NULL;
+    model->base.backend = &backend;
+    model->threads = threads;
+    pi_vk_traits *traits = &model->gpu.traits;
+    bool usable = pi_vk_read_traits(index, traits, call);
+    traits->description.tier = PI_MIN(traits->description.tier, highest_tier);
+    if (usable && pi_vk_open_gpu(&model->gpu, call)) return &model->base;
+    close_device(&model->base);
+    return NULL;
+}

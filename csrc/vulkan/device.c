@@ -1,0 +1,110 @@
+#include "device.h"
+
+#include <stdlib.h>
+
+#include "platform.h"
+
+#define POLL_SECONDS 0.01 /* waking from a blocking wait costs more than a small model's token */
+
+static bool create_device(pi_vk_gpu *gpu, pi_call *call) {
+    const pi_vk_traits *traits = &gpu->traits;
+    bool dot = traits->description.tier >= PI_VULKAN_DOT, matrices = traits->description.tier >= PI_VULKAN_MATRIX;
+    VkPhysicalDeviceCooperativeMatrixFeaturesKHR matrix = {
+        .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR, .cooperativeMatrix = true};
+    VkPhysicalDeviceVulkan13Features v13 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES,
+                                            .pNext = matrices ? &matrix : NULL,
+                                            .shaderIntegerDotProduct = true,
+                                            .subgroupSizeControl = matrices,
+                                            .computeFullSubgroups = matrices};
+    VkPhysicalDeviceVulkan12Features v12 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES,
+                                            .pNext = dot ? &v13 : NULL,
+                                            .bufferDeviceAddress = true,
+                                            .shaderFloat16 = matrices,
+                                            .vulkanMemoryModel = matrices};
+    float priority = 1;
+    VkDeviceQueueCreateInfo queue = {.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
+                                     .queueFamilyIndex = traits->queue_family,
+                                     .queueCount = 1,
+                                     .pQueuePriorities = &priority};
+    const char *extensions[2];
+    VkDeviceCreateInfo info = {.sType = VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
+                               .pNext = &v12,
+                               .queueCreateInfoCount = 1,
+                               .pQueueCreateInfos = &queue,
+                               .ppEnabledExtensionNames = extensions};
+    if (matrices) extensions[info.enabledExtensionCount++] = VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME;
+    if (traits->is_portability_subset) extensions[info.enabledExtensionCount++] = "VK_KHR_portability_subset";
+    VkDevice handle;
+    if (!VK_TRY(call, CreateDevice, traits->physical, &info, NULL, &handle)) return false;
+    gpu->handle = handle;
+    pi_vk.GetDeviceQueue(handle, traits->queue_family, 0, &gpu->queue);
+    return true;
+}
+
+bool pi_vk_open_gpu(pi_vk_gpu *gpu, pi_call *call) {
+    VkCommandPoolCreateInfo pool = {.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
+                                    .flags = VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
+                                    .queueFamilyIndex = gpu->traits.queue_family};
+    VkFenceCreateInfo fence = {.sType = VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
+    VkPushConstantRange push = {VK_SHADER_STAGE_COMPUTE_BIT, 0, PUSH_BYTES};
+    VkPipelineLayoutCreateInfo layout = {.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
+                                         .pushConstantRangeCount = 1,
+                                         .pPushConstantRanges = &push};
+    return create_device(gpu, call) && VK_TRY(call, CreateCommandPool, gpu->handle, &pool, NULL, &gpu->command_pool) &&
+           VK_TRY(call, CreateFence, gpu->handle, &fence, NULL, &gpu->fence) &&
+           VK_TRY(call, CreatePipelineLayout, gpu->handle, &layout, NULL, &gpu->layout);
+}
+
+void pi_vk_close_gpu(pi_vk_gpu *gpu) {
+    if (gpu->handle && !pi_vk_forked()) {
+        pi_vk.DeviceWaitIdle(gpu->handle);
+        for (int i = 0; i < gpu->pipeline_count; i++)
+            pi_vk.DestroyPipeline(gpu->handle, gpu->pipelines[i].handle, NULL);
+        pi_vk.DestroyPipelineLayout(gpu->handle, gpu->layout, NULL);
+        pi_vk.DestroyFence(gpu->handle, gpu->fence, NULL);
+        pi_vk.DestroyCommandPool(gpu->handle, gpu->command_pool, NULL);
+        pi_vk.DestroyDevice(gpu->handle, NULL);
+    }
+    free(gpu->pipelines);
+}
+
+bool pi_vk_begin_commands(pi_vk_gpu *gpu, VkCommandBuffer *commands, pi_call *call) {
+    VkCommandBufferAllocateInfo allocation = {.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO,
+                                              .commandPool = gpu->command_pool,
+                                              .commandBufferCount = 1};
+    VkCommandBufferBeginInfo begin = {.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
+    return (*commands || VK_TRY(call, AllocateCommandBuffers, gpu->handle, &allocation, commands)) &&
+           VK_TRY(call, BeginCommandBuffer, *commands, &begin);
+}
+
+void pi_vk_free_commands(pi_vk_gpu *gpu, VkCommandBuffer commands) {
+    if (commands && !pi_vk_forked()) pi_vk.FreeCommandBuffers(gpu->handle, gpu->command_pool, 1, &commands);
+}
+
+static VkAccessFlags accesses_of(VkPipelineStageFlags stages) {
+    return (stages & VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT ? VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_SHADER_WRITE_BIT
+                                                          : 0) |
+           (stages & VK_PIPELINE_STAGE_TRANSFER_BIT ? VK_ACCESS_TRANSFER_READ_BIT | VK_ACCESS_TRANSFER_WRITE_BIT : 0) |
+           (stages & VK_PIPELINE_STAGE_HOST_BIT ? VK_ACCESS_HOST_READ_BIT : 0);
+}
+
+void pi_vk_barrier(VkCommandBuffer commands, VkPipelineStageFlags from, VkPipelineStageFlags to) {
+    VkMemoryBarrier barrier = {VK_STRUCTURE_TYPE_MEMORY_BARRIER, NULL, accesses_of(from), accesses_of(to)};
+    pi_vk.CmdPipelineBarrier(commands, from, to, 0, 1, &barrier, 0, NULL, 0, NULL);
+}
+
+bool pi_vk_submit(pi_vk_gpu *gpu, VkCommandBuffer commands, pi_call *call) {
+    VkSubmitInfo info = {.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1, .pCommandBuffers = &commands};
+    gpu->busy = pi_vk_wait(gpu, call) && VK_TRY(call, ResetFences, gpu->handle, 1, &gpu->fence) &&
+                VK_TRY(call, QueueSubmit, gpu->queue, 1, &info, gpu->fence);
+    return gpu->busy;
+}
+
+bool pi_vk_wait(pi_vk_gpu *gpu, pi_call *call) {
+    VkResult result = gpu->busy ? VK_TIMEOUT : VK_SUCCESS;
+    double poll_until = gpu->traits.is_software ? 0 : pi_seconds() + POLL_SECONDS;
+    while (result == VK_TIMEOUT)
+        result = pi_vk.WaitForFences(gpu->handle, 1, &gpu->fence, true, pi_seconds() < poll_until ? 0 : UINT64_MAX);
+    gpu->busy = false;
+    return pi_vk_check(result, "vkWaitForFences", call);
+}

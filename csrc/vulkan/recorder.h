@@ -1,0 +1,42 @@
+/* What the files that turn stages into dispatches share. */
+#pragma once
+
+#include "model.h"
+
+typedef struct {
+    pi_vk_model *model;
+    pi_vk_program *program;
+    const pi_vk_shape *shape;
+    const pi_vk_traits *traits;
+    VkCommandBuffer commands;
+    pi_call *call; /* once it has failed, nothing more is recorded */
+    Address rows, kept, rotations, pages;
+    const pi_stage *prepared; /* the mat-vec whose operand an earlier kernel has written */
+    int operand;              /* the buffer that holds it */
+} pi_vk_recorder;
+
+typedef struct {
+    uint32_t x, y, z;
+} pi_vk_grid;
+
+void pi_vk_dispatch(pi_vk_recorder *recorder, pi_vk_kernel kernel, const void *arguments, size_t size, pi_vk_grid grid);
+
+Address pi_vk_value(const pi_vk_recorder *recorder, const pi_node *node);
+const pi_vk_weight *pi_vk_weight_of(const pi_vk_recorder *recorder, const pi_tensor *tensor);
+
+/* Sets up RoPE in a kernel. `rope` may be NULL. */
+Rotations pi_vk_use_rope(const pi_vk_recorder *recorder, const pi_node *rope, pi_vk_kernel *kernel);
+
+/* If the stage's result feeds a mat-vec next, has `kernel` write that mat-vec's operand as well. */
+NextOperand pi_vk_prepare_next(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk_kernel *kernel);
+
+/* The largest power of two, up to `wanted`, that a workgroup can have. */
+uint32_t pi_vk_threads(const pi_vk_recorder *recorder, uint32_t wanted);
+
+void pi_vk_record_linear(pi_vk_recorder *recorder, const pi_stage *stage, uint32_t rows);
+void pi_vk_record_attention(pi_vk_recorder *recorder, const pi_stage *stage, uint32_t rows);
+
+static inline uint32_t pi_vk_rows_of(const pi_vk_recorder *recorder, const pi_stage *stage) {
+    return (uint32_t)pi_stage_rows(stage,
+                                   &(pi_step){.row_count = recorder->shape->rows, .kept_count = recorder->shape->kept});
+}

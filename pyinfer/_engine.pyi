@@ -1,0 +1,74 @@
+"""The C engine. Calls on one Engine and its Sequences must not overlap; pyinfer.runtime sees to that."""
+
+from collections.abc import Callable
+from collections.abc import Sequence as Items
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Interpreter = Callable[[bytes, bytes, bytearray], Items[NDArray[np.float32] | None]]
+
+def read_gguf(path: bytes, /) -> tuple[list[tuple[str, Any]], list[tuple[str, int, NDArray[np.uint8] | None]]]:
+    """The metadata, and each tensor's name, type id and bytes (None if the type is unknown)."""
+
+def dequantize(type: str, blocks: NDArray[np.uint8], /) -> NDArray[np.float32]: ...
+def formats() -> list[tuple[str, int, int, int]]:
+    """Each weight type's name, GGUF id, and weights and bytes in a block."""
+
+def cpu_tiers() -> list[str]:
+    """Those that this processor runs, fastest first."""
+
+def vulkan_devices(validate: bool, /) -> list[tuple[str, str, str | None, int, int]]:
+    """Each device's name, kind, what it lacks, highest tier, and bytes of memory."""
+
+class Engine:
+    def __init__(
+        self,
+        nodes: tuple[dict[str, Any], ...],
+        tensors: tuple[tuple[str, NDArray[np.uint8]], ...],
+        device: str | tuple[int, int] | _Interpreter,
+        threads: int,
+        context: int,
+        progress: Callable[[float], None] | None,
+        /,
+    ) -> None:
+        """`device` is a CPU tier, a Vulkan index and tier, or an interpreter."""
+
+    def sequence(self) -> Sequence: ...
+    def generate(self, sequences: tuple[Sequence, ...], eos: NDArray[np.int32], seconds: float, /) -> None:
+        """Extends the sequences together until all have stopped or the time is up, but by at least one step."""
+
+    def leaders(self) -> NDArray[np.int32]:
+        """The main node of each stage, in running order."""
+
+    def time_into(self, seconds: NDArray[np.float64] | None, /) -> None:
+        """From now on, adds each stage's time on the device to `seconds`, which has three items for each node."""
+
+    def forked(self) -> None:
+        """Forgets a call that another thread was making when the process forked."""
+
+    def close(self) -> None: ...
+
+class Sequence:
+    id: int
+    length: int
+    stop: str | None
+    def enqueue(self, tokens: NDArray[np.int32], /) -> None:
+        """Adds tokens, which wait for feed, evaluate or Engine.generate."""
+
+    def feed(self) -> NDArray[np.float32]: ...
+    def evaluate(self, nodes: NDArray[np.int32], /) -> tuple[NDArray[np.float32], ...]: ...
+    def configure(
+        self,
+        max_tokens: int,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        seed: int,
+        ignore_eos: bool,
+        /,
+    ) -> None: ...
+    def tokens(self, start: int, /) -> NDArray[np.int32]: ...
+    def truncate(self, length: int, /) -> None: ...

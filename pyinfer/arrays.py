@@ -1,0 +1,29 @@
+"""The array types that the package passes around."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import InputError
+
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+Ids = NDArray[np.int32]
+IdsLike = Sequence[int] | NDArray[np.integer[Any]]
+
+
+def as_ids(tokens: IdsLike, vocabulary: int) -> Ids:
+    try:
+        ids = np.asarray(tokens)
+    except ValueError:
+        raise InputError("token ids must be a flat list of integers") from None
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise InputError(f"token ids must be a flat list of integers, not {ids.dtype} of shape {ids.shape}")
+    outside = ids[(ids < 0) | (ids >= vocabulary)] if ids.size else ids
+    if outside.size:
+        raise InputError(f"token id {outside[0]} is out of range: the vocabulary has {vocabulary} tokens")
+    return np.array(ids, np.int32)

@@ -1,0 +1,50 @@
+"""The `pyinfer` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import Error
+from . import benchmark, describe, talk
+from .shared import printable
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="pyinfer", description="Runs GGUF language models on CPUs and Vulkan GPUs.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (talk, describe, benchmark):
+        module.add_commands(commands)
+    if arguments and arguments[0] in commands.choices:  # options may then stand between the model and the prompt
+        return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    return parser.parse_args(arguments)
+
+
+def _say(label: str, message: object) -> None:
+    print(f"pyinfer: {label}: {printable(' '.join(str(message).splitlines()))}", file=sys.stderr)
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    _say("warning", message)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parse(sys.argv[1:] if arguments is None else arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            options.command(options)
+            sys.stdout.flush()
+    except BrokenPipeError:  # the reader has what it wanted, and Python must not complain again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (Error, OSError, UnicodeError, MemoryError) as error:
+        _say("error", error)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    return 0

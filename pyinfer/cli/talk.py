@@ -1,0 +1,118 @@
+"""`pyinfer run` and `pyinfer chat`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..errors import ContextOverflowError, InputError
+from ..generation import Output, Settings
+from ..model import Model, Stream
+from ..sources import HUB_NAME
+from .shared import MODEL_HELP, add_command, add_json_option, add_load_options, load_model, print_json, printable
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAMPLING = {
+    "max_tokens": (int, "the longest reply"),
+    "temperature": (float, "0 is greedy"),
+    "top_k": (int, "0 keeps all tokens"),
+    "top_p": (float, "1 keeps all tokens"),
+    "min_p": (float, "0 keeps all tokens"),
+    "seed": (int, "makes sampling repeatable"),
+}
+
+
+def add_commands(commands: Any) -> None:
+    once, turns = add_command(commands, "run", run), add_command(commands, "chat", chat)
+    for parser in (once, turns):
+        parser.add_argument("model", nargs="?", help=f"{MODEL_HELP} (default: {DEFAULT_MODEL})")
+        parser.add_argument("--system", help="a system message")
+        add_load_options(parser)
+        for name, (kind, meaning) in SAMPLING.items():
+            flag, default = f"--{name.replace('_', '-')}", getattr(Settings, name)
+            parser.add_argument(flag, type=kind, default=default, help=f"{meaning} (default: {default})")
+        parser.add_argument("--stop", action="append", default=[], help="text that ends the reply; may be repeated")
+    once.add_argument("prompt", nargs="?", help="(default: standard input)")
+    once.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
+    add_json_option(once)
+
+
+def _sampling(options: argparse.Namespace) -> dict[str, Any]:
+    sampling = {name: getattr(options, name) for name in [*SAMPLING, "stop"]}
+    Settings(**sampling)  # refuses bad values before a long download
+    return sampling
+
+
+def _opening(options: argparse.Namespace) -> list[dict[str, str]]:
+    return [{"role": "system", "content": options.system}] if options.system else []
+
+
+def _show(stream: Stream, model: Model) -> Output:
+    for text in stream:
+        print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+    print()
+    limits = {"length": "--max-tokens", "context": f"the context of {model.context} tokens"}
+    if stream.output.stop_reason in limits:
+        print(f"[cut off by {limits[stream.output.stop_reason]}]", file=sys.stderr)
+    return stream.output
+
+
+def _names_a_model(text: str) -> bool:
+    with contextlib.suppress(OSError):  # a long prompt is no valid path
+        return bool(Path(text).exists() or HUB_NAME.fullmatch(text) or (text.endswith(".gguf") and " " not in text))
+    return False
+
+
+def run(options: argparse.Namespace) -> None:
+    """Answer one prompt."""
+    source, prompt, sampling = options.model, options.prompt, _sampling(options)
+    if prompt is None and source is not None and not _names_a_model(source):
+        source, prompt = None, source
+    if prompt is None:
+        if sys.stdin.isatty():
+            raise InputError('give a prompt: pyinfer run [MODEL] "Why is the sky blue?"')
+        prompt = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read()
+    with load_model(source or DEFAULT_MODEL, options) as model:
+        if options.raw and options.system:
+            raise InputError("--system needs the chat template, which --raw leaves out")
+        if options.system or (model.chat_template and not options.raw):
+            prompt = model.chat_tokens([*_opening(options), {"role": "user", "content": prompt}])
+        if options.json:
+            output = model.generate(prompt, **sampling)
+            print_json({"text": output.text, "tokens": output.tokens.tolist(), "stop_reason": output.stop_reason})
+        else:
+            _show(model.stream(prompt, **sampling), model)
+
+
+def chat(options: argparse.Namespace) -> None:
+    """Hold a conversation."""
+    sampling, messages, interactive = _sampling(options), _opening(options), sys.stdin.isatty()
+    with load_model(options.model or DEFAULT_MODEL, options) as model:
+        model.chat_tokens("")  # fails now if there is no template
+        if interactive:
+            with contextlib.suppress(ImportError):
+                import readline  # noqa: F401 (gives input() line editing)
+            print("Ctrl-C stops a reply, and Ctrl-D leaves.", file=sys.stderr)
+        while True:
+            try:
+                line = input("> " if interactive else "")
+            except EOFError:
+                return
+            if not line.strip():
+                continue
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                stream = model.stream(model.chat_tokens(asked), **sampling)
+            except ContextOverflowError as error:
+                raise ContextOverflowError(f"the conversation is too long: {error}") from None
+            try:
+                _show(stream, model)
+            except KeyboardInterrupt:
+                if not interactive:
+                    raise
+                print()
+            messages = [*asked, {"role": "assistant", "content": stream.output.text}]

@@ -1,0 +1,91 @@
+"""A GGUF file's metadata and tensors, checked as they are asked for."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _engine
+from .arrays import Bytes
+from .errors import ModelError
+from .weights import TYPES, Weight
+
+T = TypeVar("T")
+_TYPE_NAMES = {stored.gguf_id: stored.name for stored in TYPES.values()}
+
+
+class GGUFFile:
+    """Remembers what was read, so that a model can be refused if it has parts that nothing understood."""
+
+    def __init__(self, path: Path, metadata: dict[str, Any], tensors: dict[str, tuple[int, Bytes | None]]) -> None:
+        self.path = path
+        self.metadata = metadata
+        self._tensors = tensors
+        self.unread_keys = set(metadata)
+        self.unread_tensors = set(tensors)
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> GGUFFile:
+        try:
+            entries, tensors = _engine.read_gguf(os.fsencode(path))
+        except ModelError as error:
+            raise ModelError(f"{os.fspath(path)}: {error}") from None
+        file = cls(Path(path), dict(entries), {name: (type_id, blocks) for name, type_id, blocks in tensors})
+        for kind, items in (("metadata key", entries), ("tensor", tensors)):
+            for name, count in Counter(item[0] for item in items).most_common(1):
+                if count > 1:
+                    file.fail(f"the {kind} {name!r:.100} appears twice")
+        return file
+
+    def fail(self, message: str) -> NoReturn:
+        raise ModelError(f"{self.path}: {message}") from None
+
+    def optional(self, key: str, kind: type[T]) -> T | None:
+        self.unread_keys.discard(key)
+        value: Any = self.metadata.get(key)
+        if kind is float and type(value) is int:
+            value = float(value)
+        if value is not None and ((isinstance(value, float) and not math.isfinite(value)) or type(value) is not kind):
+            self.fail(f"the metadata {key!r} should be a valid {kind.__name__}, but is {value!r:.60}")
+        return value
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        value = self.optional(key, kind)
+        if value is not None:
+            return value
+        return default if default is not None else self.fail(f"the metadata {key!r} is missing")
+
+    def numbers(self, key: str, count: int, default: float) -> NDArray[Any]:
+        values = self.optional(key, np.ndarray)
+        if values is not None and len(values) != count:
+            self.fail(f"the metadata {key!r} has {len(values)} items, not {count}")
+        return np.full(count, default) if values is None else values
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return list(self._tensors)
+
+    def has_tensor(self, name: str) -> bool:
+        return name in self._tensors
+
+    def tensor(self, name: str) -> Weight:
+        if name not in self._tensors:
+            self.fail(f"the tensor {name!r} is missing")
+        self.unread_tensors.discard(name)
+        type_id, blocks = self._tensors[name]
+        if blocks is None:
+            self.fail(f"the tensor {name!r} has {_describe_type(type_id)}; pyinfer reads {', '.join(TYPES)}")
+        return Weight(_TYPE_NAMES[type_id], blocks)
+
+
+def _describe_type(type_id: int) -> str:
+    from gguf import GGMLQuantizationType
+
+    names = {known.value: known.name for known in GGMLQuantizationType}
+    return f"the type {names[type_id]} (id {type_id})" if type_id in names else f"the unknown type id {type_id}"

@@ -1,0 +1,122 @@
+"""The devices on this machine, and how a device's name is resolved."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from . import _engine
+from .errors import DeviceError, InputError
+
+VULKAN_TIERS = ("portable", "dot", "matrix")
+MAX_THREADS = 1024
+_VULKAN_PREFERENCE = ("discrete", "integrated", "virtual", "software")
+_vulkan_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str
+    available: bool = True
+    reason: str = ""
+    """Why it is not available."""
+    kind: str = field(default="", repr=False)
+    tiers: tuple[str, ...] = field(default=(), repr=False)
+    """The sets of kernels that it can run, fastest first."""
+
+    @property
+    def backend(self) -> str:
+        return self.name.partition(":")[0]
+
+    def tier(self) -> str:
+        """The fastest tier, unless PYINFER_CPU_TIER or PYINFER_VULKAN_TIER names another."""
+        variable = f"PYINFER_{self.backend.upper()}_TIER"
+        tier = os.environ.get(variable) or self.tiers[0]
+        if tier not in self.tiers:
+            raise DeviceError(f"{variable} is {tier!r}, but {self.name} has only {', '.join(self.tiers)}")
+        return tier
+
+
+def _cpu() -> Device:
+    tiers = tuple(_engine.cpu_tiers())
+    return Device("cpu", f"{default_threads()} threads, {tiers[0]} kernels", tiers=tiers)
+
+
+_REFERENCE = Device("reference", "NumPy float64: slow, and the definition of every op", tiers=("float64",))
+
+
+@functools.cache
+def _vulkan() -> list[Device]:
+    try:
+        with _vulkan_lock:
+            found = _engine.vulkan_devices(os.environ.get("PYINFER_VULKAN_VALIDATION") == "1")
+    except DeviceError as error:
+        return [Device("vulkan", "Vulkan GPU", available=False, reason=str(error))]
+    return [
+        Device(
+            f"vulkan:{index}",
+            f"{name} ({kind}, {memory / 2**30:.0f} GiB), {VULKAN_TIERS[tier]} kernels",
+            available=not lacking,
+            reason=f"{name} lacks {lacking}" if lacking else "",
+            kind=kind,
+            tiers=VULKAN_TIERS[tier::-1],
+        )
+        for index, (name, kind, lacking, tier, memory) in enumerate(found)
+    ]
+
+
+def _best_vulkan() -> Device:
+    usable = [device for device in _vulkan() if device.available]
+    return min(usable, key=lambda device: _VULKAN_PREFERENCE.index(device.kind), default=_vulkan()[0])
+
+
+def devices() -> list[Device]:
+    """Every device, with the reason for any that can't be used."""
+    return [_cpu(), *_vulkan(), _REFERENCE]
+
+
+def candidates(name: str) -> list[Device]:
+    """The devices to try for `name`, in order. Only "auto" has more than one."""
+    if name in ("cpu", "reference"):  # without starting any GPU driver
+        return [_cpu() if name == "cpu" else _REFERENCE]
+    if name == "auto":
+        gpu = _best_vulkan()
+        return [gpu, _cpu()] if gpu.available and gpu.kind != "software" else [_cpu()]
+    named = {device.name: device for device in devices()} | {"vulkan": _best_vulkan()}
+    device = named.get(name)
+    if device is None and str(name).startswith("vulkan:") and not named["vulkan"].available:
+        device = named["vulkan"]
+    if device is None:
+        raise DeviceError(f"there is no device {name!r}; the devices are auto, {', '.join(named)}")
+    if not device.available:
+        raise DeviceError(f"the device {name!r} is not available: {device.reason}")
+    return [device]
+
+
+@functools.cache
+def _physical_cores(cpus: frozenset[int]) -> int:
+    """A core's second hardware thread shares its vector units, and would only lengthen each barrier."""
+    siblings = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus]
+    return len({path.read_bytes() if path.exists() else path for path in siblings})
+
+
+def default_threads() -> int:
+    """One for each core that this process may use."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cores = _physical_cores(frozenset(cpus))
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    quota, period = limit.read_bytes().split() if limit.exists() else (b"max", b"")
+    return cores if quota == b"max" else min(cores, math.ceil(int(quota) / int(period)))
+
+
+def thread_count(threads: int | None) -> int:
+    if threads is None:
+        return default_threads()
+    if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
+        raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    return threads

@@ -1,0 +1,224 @@
+"""Loading a model, and everything that one can do with it."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import generation, hardware, models
+from .arrays import Floats, Ids, IdsLike, as_ids
+from .errors import DeviceError, InputError
+from .generation import Job, Options, Output, Settings
+from .gguf_file import GGUFFile
+from .progress import progress
+from .runtime import Runtime
+from .sources import find_gguf
+from .text.chat import ChatTemplate, Message
+from .text.tokenizer import Tokenizer
+from .trace import Trace
+
+Prompt = str | IdsLike
+MAX_CONTEXT = 1 << 24
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a model runs."""
+
+    device: str
+    kernels: str
+    offloaded: float
+    """The share of the matrix work on that device."""
+    reason: str
+
+
+def load(
+    source: str | os.PathLike[str],
+    device: str = "auto",
+    threads: int | None = None,
+    context: int | None = None,
+    *,
+    pre_tokenizer: str | None = None,
+) -> Model:
+    """Loads a .gguf file, a Hugging Face checkpoint folder, "owner/repo" or "owner/repo:Q4_K_M".
+
+    `context` limits the tokens in a sequence; None allows the trained length. Memory is taken as it is used.
+    `pre_tokenizer` is for a file that names none, or an unknown one.
+    """
+    if context is not None and not (isinstance(context, int) and 0 < context <= MAX_CONTEXT):
+        raise InputError(f"context must be a whole number from 1 to {MAX_CONTEXT}, not {context!r}")
+    threads = hardware.thread_count(threads)
+    *preferred, last = hardware.candidates(device)
+    file = GGUFFile.open(find_gguf(source))
+    graph, trained_context = models.build(file)
+    context = context or min(trained_context, MAX_CONTEXT)
+    if context > trained_context:
+        warnings.warn(f"the model was trained on {trained_context} tokens; past them its output decays", stacklevel=2)
+    reason = "it was asked for" if device != "auto" else "it is the best GPU" if preferred else "there is no usable GPU"
+    for candidate in preferred:
+        try:
+            return Model(file, Runtime(graph, candidate, threads, context), context, reason, pre_tokenizer)
+        except DeviceError as error:
+            reason = f"{candidate.name} failed: {error}"
+            warnings.warn(f"running on {last.name}, because {reason}", stacklevel=2)
+    return Model(file, Runtime(graph, last, threads, context), context, reason, pre_tokenizer)
+
+
+class Model:
+    """A loaded model; `pyinfer.load` makes one. Several threads may call it at once."""
+
+    def __init__(self, file: GGUFFile, runtime: Runtime, context: int, reason: str, pre_tokenizer: str | None) -> None:
+        self.path = file.path
+        self.metadata: Mapping[str, Any] = file.metadata
+        self.context = context
+        self.device = runtime.device.name
+        self.placement = Placement(self.device, runtime.device.tier(), 1.0, reason)
+        self._file = file
+        self._pre_tokenizer = pre_tokenizer
+        self._runtime = runtime
+        self.vocabulary = runtime.graph.vocabulary
+
+    def __repr__(self) -> str:
+        return f"<pyinfer.Model {self.path.name!r} on {self.device}>"
+
+    def close(self) -> None:
+        """Frees the weights and the caches. Arrays that the model has returned stay valid."""
+        self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._file, self._pre_tokenizer)
+
+    @cached_property
+    def chat_template(self) -> ChatTemplate | None:
+        source = self._file.optional("tokenizer.chat_template", str)
+        return ChatTemplate(source, self.tokenizer) if source else None
+
+    @cached_property
+    def graph(self) -> NDArray[np.void]:
+        """A row for each node, in running order: name, op, inputs, shape, weight_type and device."""
+        return self._runtime.graph.table(self.device)
+
+    def _ids(self, prompt: Prompt) -> Ids:
+        return self.tokenizer.encode(prompt) if isinstance(prompt, str) else as_ids(prompt, self.vocabulary)
+
+    def logits(self, tokens: Prompt) -> Floats:
+        """float32 [len(tokens), vocabulary]."""
+        ids = self._ids(tokens)
+        (logits,) = self._runtime.evaluate(ids, [len(self._runtime.graph.nodes) - 1])
+        if not np.isfinite([logits.min(), logits.max()]).all():
+            raise self._runtime.explain(ids, last_step=len(ids))
+        return logits
+
+    def trace(self, tokens: Prompt, names: str = "*") -> Trace:
+        """The values of the nodes that match the glob `names`. Non-finite values are shown, not raised."""
+        ids = self._ids(tokens)
+        nodes = self._runtime.graph.nodes
+        chosen = [index for index, node in enumerate(nodes) if fnmatch.fnmatchcase(node.name, names)]
+        if not chosen:
+            nearest = difflib.get_close_matches(names, [node.name for node in nodes], cutoff=0)
+            raise InputError(f"no node matches {names!r}; the nearest are {', '.join(nearest)}")
+        values = self._runtime.evaluate(ids, chosen)
+        return Trace({nodes[index].name: value for index, value in zip(chosen, values, strict=True)}, ids, self.device)
+
+    def profile(self, work: Callable[[], object]) -> dict[str, float]:
+        """Calls `work`, and returns the device's seconds in each fused kernel, under the kernel's main node."""
+        return self._runtime.profile(work)
+
+    def sequence(self) -> Sequence:
+        """An empty sequence with a cache of its own."""
+        return Sequence(self)
+
+    def _jobs(self, prompts: Iterable[Prompt], settings: Settings) -> list[Job]:
+        return [
+            Job(self._runtime, self.tokenizer, self._ids(prompt), settings, number)
+            for number, prompt in enumerate(prompts)
+        ]
+
+    def generate(self, prompt: Prompt, max_tokens: int = Settings.max_tokens, **options: Unpack[Options]) -> Output:
+        """Continues the prompt as it is, with no template. A temperature of 0 is greedy."""
+        return self.generate_many([prompt], max_tokens, **options)[0]
+
+    def generate_many(
+        self, prompts: Iterable[Prompt], max_tokens: int = Settings.max_tokens, **options: Unpack[Options]
+    ) -> list[Output]:
+        """Like `generate`, decoding the prompts together. Prompt number i samples with `seed + i`."""
+        if isinstance(prompts, str):
+            raise InputError("generate_many takes a list of prompts, not one string")
+        settings = Settings(max_tokens, **options)
+        jobs = self._jobs(prompts, settings)
+        with progress("Generating") as report:
+            stepwise = bool(settings.stop_strings)
+            for _ in generation.run(
+                self._runtime, jobs, self.tokenizer.end_ids, stepwise, report if jobs[1:] else None
+            ):
+                pass
+        return [job.output for job in jobs]
+
+    def stream(self, prompt: Prompt, max_tokens: int = Settings.max_tokens, **options: Unpack[Options]) -> Stream:
+        """Like `generate`, yielding the text piece by piece."""
+        jobs = self._jobs([prompt], Settings(max_tokens, **options))
+        return Stream(generation.run(self._runtime, jobs, self.tokenizer.end_ids, stepwise=True), jobs[0].output)
+
+    def chat_tokens(self, messages: str | Iterable[Message]) -> Ids:
+        """The prompt that `chat` runs: the messages in the model's template. A str is one user message."""
+        if self.chat_template is None:
+            self._file.fail("the model has no chat template; use generate, or `pyinfer run`")
+        return self.chat_template.encode(
+            [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        )
+
+    def chat(
+        self, messages: str | Iterable[Message], max_tokens: int = Settings.max_tokens, **options: Unpack[Options]
+    ) -> Output:
+        """The reply to messages like {"role": "user", "content": "Hello"}."""
+        return self.generate(self.chat_tokens(messages), max_tokens, **options)
+
+
+class Stream(Iterator[str]):
+    """Text as it is generated. `output` holds all of it so far and, at the end, the stop reason."""
+
+    def __init__(self, pieces: Iterator[str], output: Output) -> None:
+        self._pieces = pieces
+        self.output = output
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+
+class Sequence:
+    """Tokens fed so far, with their cache. `len` counts them."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._state = model._runtime.open()
+        weakref.finalize(self, model._runtime.forget, self._state.id)
+
+    def __len__(self) -> int:
+        return self._state.length
+
+    def feed(self, tokens: Prompt) -> Floats:
+        """Appends tokens, and returns the last one's logits: float32 [vocabulary]."""
+        continues_text = isinstance(tokens, str) and len(self) > 0
+        ids = (
+            self._model.tokenizer.encode_parts([str(tokens)], continues_text=True)
+            if continues_text
+            else self._model._ids(tokens)
+        )
+        return self._model._runtime.feed(self._state, ids)

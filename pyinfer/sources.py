@@ -1,0 +1,120 @@
+"""From what a user names to a GGUF file on disk: downloading and converting as needed."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import hashlib
+import os
+import re
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from .errors import InputError, ModelError
+from .progress import is_watched
+
+HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?")
+PREFERRED_QUANTS = ("Q4_K_M", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
+CHECKPOINT_FILES = ("config.json", "generation_config.json", "tokenizer*", "chat_template.jinja", "model*.safetensors*")
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pyinfer")
+    return Path(os.environ.get("PYINFER_CACHE") or default)
+
+
+def find_gguf(source: str | os.PathLike[str]) -> Path:
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"a model is named by a path or a hub name, not by {type(source).__name__}")
+    path = Path(source).expanduser()
+    name = HUB_NAME.fullmatch(source) if isinstance(source, str) else None
+    # What looks like a local file never goes to the network, even if it isn't there.
+    if name and not path.exists() and not name["repo"].endswith(".gguf"):
+        path = _download(name["repo"], name["quant"])
+    return _converted(path) if path.is_dir() else path
+
+
+def _is_checkpoint_file(name: str) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in CHECKPOINT_FILES) and "/" not in name
+
+
+def _converted(folder: Path) -> Path:
+    """Converts a checkpoint once. The cached file's name changes with any of the checkpoint's files."""
+    from .making import convert
+
+    def digest(value: object) -> str:
+        return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
+
+    try:
+        files = [
+            (path.name, path.stat().st_size, path.stat().st_mtime_ns)
+            for path in sorted(folder.iterdir())
+            if _is_checkpoint_file(path.name)
+        ]
+        stem = digest(folder.resolve())
+        path = cache_folder() / "converted" / f"{stem}-{digest([convert.VERSION, files])}.gguf"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            convert.convert(folder, path)
+            for outdated in set(path.parent.glob(f"{stem}-*.gguf")) - {path}:
+                outdated.unlink(missing_ok=True)
+    except OSError as error:
+        raise ModelError(f"can't convert {folder}: {error}") from None
+    return path
+
+
+def choose_files(repo: str, files: list[str], quant: str | None) -> list[str]:
+    """The files to fetch: one GGUF model, or else the checkpoint."""
+    ggufs = sorted(name for name in files if name.endswith(".gguf") and "mmproj" not in name.lower())
+    checkpoint = [name for name in files if _is_checkpoint_file(name)]
+    if not ggufs and not quant and any(name.endswith(".safetensors") for name in checkpoint):
+        return checkpoint
+    for wanted in [quant] if quant else PREFERRED_QUANTS:
+        ending = re.compile(
+            rf"(^|[-._/]){re.escape(wanted.removesuffix('.gguf'))}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE
+        )
+        if matching := [name for name in ggufs if ending.search(name)]:
+            return [min(matching, key=len)]
+    if len(ggufs) == 1 and not quant:
+        return ggufs
+    offered = (
+        f"name one of these after a colon: {', '.join(PurePosixPath(name).name for name in ggufs)}"
+        if ggufs
+        else "it has no GGUF files"
+    )
+    raise ModelError(f"{repo} has no {quant or 'default'} model; {offered}")
+
+
+def _download(repo: str, quant: str | None) -> Path:
+    """A GGUF file, or a checkpoint's folder."""
+    import huggingface_hub as hub
+    from tqdm.auto import tqdm
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": not is_watched(), "leave": False})
+
+    try:
+        names = choose_files(repo, [file.rfilename for file in hub.model_info(repo).siblings or []], quant)
+        first, *_ = [Path(hub.hf_hub_download(repo, name, tqdm_class=Bar)) for name in names]
+    except ModelError:
+        raise
+    except Exception as error:  # the hub's client raises its HTTP library's errors as they are
+        cause = " ".join(str(error).split())
+        problem = ModelError(f"{repo!r} is not a local path, and the Hugging Face hub didn't give it: {cause}")
+        first = _downloaded_earlier(repo, quant, problem)
+    return first if first.suffix == ".gguf" else first.parent
+
+
+def _downloaded_earlier(repo: str, quant: str | None, problem: ModelError) -> Path:
+    import huggingface_hub as hub
+
+    with contextlib.suppress(hub.CacheNotFound, ModelError):
+        for cached in hub.scan_cache_dir().repos:
+            if cached.repo_id == repo and cached.repo_type == "model" and "main" in cached.refs:
+                folder = cached.refs["main"].snapshot_path
+                return (
+                    folder
+                    / choose_files(repo, [path.relative_to(folder).as_posix() for path in folder.rglob("*")], quant)[0]
+                )
+    raise problem from None

@@ -1,0 +1,107 @@
+"""The kinds of vocabulary. Each encodes plain text through the library that defines it, and spells tokens."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+from ..gguf_file import GGUFFile
+from .splitting import SPLITTINGS
+
+SPACE_MARK = "\u2581"
+
+
+class Kind(IntEnum):
+    """GGUF's token types, which are SentencePiece's."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+class SentencePiece:
+    """Merges characters by score, and spells what is left in byte tokens."""
+
+    adds_bos = True
+
+    def __init__(self, file: GGUFFile, pieces: list[str], kinds: list[int]) -> None:
+        self._file, self._pieces, self._kinds = file, pieces, kinds
+        self.adds_space = file.get("tokenizer.ggml.add_space_prefix", bool, True)
+
+    @cached_property
+    def _processor(self) -> Any:
+        import sentencepiece
+        from sentencepiece import sentencepiece_model_pb2
+
+        model = sentencepiece_model_pb2.ModelProto()
+        model.trainer_spec.model_type = model.trainer_spec.BPE
+        model.trainer_spec.byte_fallback = Kind.BYTE in self._kinds
+        model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
+        scores = self._file.numbers("tokenizer.ggml.scores", len(self._pieces), 0).tolist()
+        unknown = self._kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in self._kinds else self._kinds.index(Kind.CONTROL)
+        seen = set()
+        for index, (piece, score, kind) in enumerate(zip(self._pieces, scores, self._kinds, strict=True)):
+            # The library sees only ordinary text, and refuses repeated pieces: the rest just keep their ids taken.
+            if kind in (Kind.NORMAL, Kind.BYTE) and piece not in seen and piece and "\0" not in piece:
+                seen.add(piece)
+                model.pieces.add(piece=piece, score=score, type=kind)
+            else:
+                model.pieces.add(piece=f"< {index}>", type=Kind.UNKNOWN if index == unknown else Kind.CONTROL)
+        return sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self._processor.encode(text)
+        return ids
+
+    def to_bytes(self, piece: str) -> bytes:
+        return piece.replace(SPACE_MARK, " ").encode()
+
+
+def _byte_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): bytes([byte]) for byte in printable} | {
+        chr(256 + i): bytes([byte]) for i, byte in enumerate(others)
+    }
+
+
+class ByteLevel:
+    """Cuts text into words, and merges each word's bytes by rank."""
+
+    adds_space = False
+    _alphabet = _byte_alphabet()
+
+    def __init__(self, file: GGUFFile, pieces: list[str], splitting: str | None) -> None:
+        self._file, self._pieces = file, pieces
+        name = splitting or file.optional("tokenizer.ggml.pre", str)
+        if name not in SPLITTINGS:
+            fault = f"the pre-tokenizer {name!r:.60} is unknown" if name else "the file names no pre-tokenizer"
+            file.fail(f"{fault}, and a guess would give wrong ids; pass pre_tokenizer= one of {', '.join(SPLITTINGS)}")
+        self._splitting = SPLITTINGS[name]
+        self.adds_bos = self._splitting.adds_bos
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+        merges = [tuple(merge.split(" ", 1)) for merge in self._file.get("tokenizer.ggml.merges", list)]
+        ids = {piece: index for index, piece in enumerate(self._pieces)}
+        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=self._splitting.whole_words))
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._splitting.patterns]
+        to_alphabet = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_alphabet])
+        if self._splitting.composes:
+            tokenizer.normalizer = normalizers.NFC()
+        return tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self._tokenizer.encode(text).ids
+        return ids
+
+    def to_bytes(self, piece: str) -> bytes:
+        return b"".join(self._alphabet.get(character) or character.encode() for character in piece)

@@ -1,0 +1,69 @@
+"""Builds the extension. The metadata is in pyproject.toml."""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+sys.path.insert(0, str(Path(__file__).resolve().parent / "tools"))
+import vulkan_header
+
+import shaders
+
+# Contraction would let the same kernel round differently from one tile size to the next.
+FLAGS = ["-std=c11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+X86_TIERS = {
+    "tier_avx2.c": AVX2,
+    "tier_avx512.c": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"],
+}
+
+
+def write_if_changed(path: Path, text: str) -> None:
+    if not path.exists() or path.read_text(encoding="utf-8") != text:
+        path.write_text(text, encoding="utf-8")
+
+
+class BuildEngine(build_ext):
+    """Generates two headers, and compiles in parallel with each instruction set's flags on its own file."""
+
+    def build_extension(self, ext: Extension) -> None:
+        generated = Path("build", "generated")
+        generated.mkdir(parents=True, exist_ok=True)
+        write_if_changed(generated / "vulkan_core.h", vulkan_header.as_c())
+        write_if_changed(generated / "spirv.h", shaders.as_c())
+        compile_together = self.compiler.compile
+
+        def compile_apart(sources: list[str], extra_postargs: list[str], **options: object) -> list[str]:
+            def compile_one(source: str) -> str:
+                flags = extra_postargs + X86_TIERS.get(Path(source).name, [])
+                return str(compile_together([source], extra_postargs=flags, **options)[0])
+
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                return list(pool.map(compile_one, sources))
+
+        self.compiler.compile = compile_apart
+        super().build_extension(ext)
+
+
+is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+engine = Extension(
+    "pyinfer._engine",
+    sources=[str(path) for path in sorted(Path("csrc").rglob("*.c")) if is_x86 or path.name not in X86_TIERS],
+    depends=[str(path) for path in [*Path("csrc").rglob("*.h"), *Path("shaders").rglob("*.*")]],
+    include_dirs=["csrc", "shaders", "build/generated", numpy.get_include()],
+    define_macros=[("_GNU_SOURCE", "1"), ("Py_LIMITED_API", "0x030B0000")],
+    extra_compile_args=FLAGS,
+    extra_link_args=["-pthread"],
+    libraries=["m", "dl"],
+    py_limited_api=True,
+)
+
+setup(ext_modules=[engine], cmdclass={"build_ext": BuildEngine}, options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -1,0 +1,45 @@
+// What the mat-vec and the matrix product share: up to three matrices over one input, and what follows them.
+#include "weights.glsl"
+
+layout(push_constant) uniform Push { LinearArguments args; };
+
+const bool GATED = OP == PI_OP_GLU;
+
+#define PICK(segment, first, second, third) ((segment) == 0 ? (first) : (segment) == 1 ? (second) : (third))
+#define OF_SEGMENT(segment, array) PICK(segment, array[0], array[1], array[2])
+
+// Runs `call(family)` with the segment's family as a constant, compiling each distinct family once.
+#define WITH_FAMILY(segment, call) \
+    if (WIDTH_2 != 0 && FAMILY_2 != FAMILY_0 && (segment) == 2) { call(FAMILY_2); } \
+    else if (WIDTH_1 != 0 && FAMILY_1 != FAMILY_0 && (segment) == 1) { call(FAMILY_1); } \
+    else { call(FAMILY_0); }
+
+uint width_of(uint segment) { return PICK(segment, WIDTH_0, WIDTH_1, WIDTH_2); }
+
+// Blocks of `rows` rows are numbered through the segments. Returns the segment, and leaves the block within it.
+uint find_segment(inout uint block, uint rows) {
+    if (WIDTH_1 == 0 || GATED || block < CEIL_DIV(WIDTH_0, rows)) return 0;
+    block -= CEIL_DIV(WIDTH_0, rows);
+    if (WIDTH_2 == 0 || block < CEIL_DIV(WIDTH_1, rows)) return 1;
+    block -= CEIL_DIV(WIDTH_1, rows);
+    return 2;
+}
+
+float bias_at(uint segment, uint row) {
+    return (BIASES >> segment & 1) != 0 ? Floats(OF_SEGMENT(segment, args.biases)).at[row] : 0;
+}
+
+// What a result needs from memory besides its sums: its bias, and the up matrix's bias or the residual.
+vec2 load_extras(uint segment, uint token, uint row) {
+    float other = GATED ? bias_at(1, row) : OP == PI_OP_ADD ? Floats(args.residual).at[token * WIDTH_0 + row] : 0;
+    return vec2(bias_at(segment, row), other);
+}
+
+float store_result(uint segment, uint token, uint row, float sum, float up_sum, vec2 extras) {
+    float result = sum + extras.x;
+    if (GATED) result = silu_gate(result, up_sum + extras.y);
+    if (OP == PI_OP_ADD) result += extras.y;
+    if (OP == PI_OP_SCALE) result *= args.scale;
+    OutFloats(OF_SEGMENT(segment, args.results)).at[token * width_of(segment) + row] = result;
+    return result;
+}

@@ -1,0 +1,115 @@
+import logging
+import os
+
+os.environ.setdefault("PYINFER_VULKAN_VALIDATION", "1" if os.environ.get("CI") else "0")
+
+import pytest
+from helpers import REAL_MODEL, tiny_shape
+from hypothesis import settings
+
+import pyinfer
+from pyinfer import hardware
+from pyinfer.making.forge import forge
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+CPU_TIERS = [f"cpu/{tier}" for tier in hardware.candidates("cpu")[0].tiers]
+VULKAN_TIERS = [f"vulkan/{tier}" for tier in reversed(hardware.VULKAN_TIERS)]
+
+
+def unavailable(reason):
+    """CI installs every back end and oracle, so there a skip would hide a fault."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def _select(choice, monkeypatch):
+    name, _, tier = choice.partition("/")
+    if tier:
+        monkeypatch.setenv(f"PYINFER_{name.upper()}_TIER", tier)
+    try:
+        hardware.candidates(name)[0].tier()
+    except pyinfer.DeviceError as error:
+        unavailable(str(error))
+    return name
+
+
+@pytest.fixture(params=CPU_TIERS + VULKAN_TIERS)
+def each_tier(request, monkeypatch):
+    """A device's name, once for each set of kernels."""
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=CPU_TIERS)
+def each_cpu_tier(request, monkeypatch):
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "vulkan"])
+def each_backend(request, monkeypatch):
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "vulkan", "reference"])
+def each_device(request, monkeypatch):
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture
+def vulkan(monkeypatch):
+    return _select("vulkan", monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def silent_validation(caplog):
+    caplog.set_level(logging.WARNING, "pyinfer.vulkan")
+    yield
+    assert [record.getMessage() for record in caplog.get_records("call") if record.name == "pyinfer.vulkan"] == []
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["PYINFER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def forged(tmp_path_factory):
+    """Makes a tiny model once for each set of changes to its shape."""
+    folder, made = tmp_path_factory.mktemp("forged"), {}
+
+    def make(**changes):
+        key = repr(sorted(changes.items()))
+        if key not in made:
+            made[key] = forge(tiny_shape(**changes), folder / f"{len(made)}.gguf")
+        return made[key]
+
+    return make
+
+
+@pytest.fixture
+def model(forged):
+    with pyinfer.load(forged(), "cpu") as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def real_model(private_cache):
+    try:
+        loaded = pyinfer.load(REAL_MODEL, "cpu")
+    except pyinfer.ModelError as error:
+        unavailable(str(error))
+    with loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def oracle():
+    """Imports a package of the `oracles` extra."""
+
+    def load(name):
+        try:
+            return __import__(name)
+        except ImportError:
+            unavailable(f"{name} is not installed; it comes with the oracles extra")
+
+    return load

@@ -1,0 +1,66 @@
+import dataclasses
+
+import gguf
+import numpy as np
+
+from pyinfer.gguf_file import GGUFFile
+from pyinfer.making.forge import SHAPES, random_blocks
+from pyinfer.making.writer import PendingTensor, write_gguf
+from pyinfer.weights import TYPES
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLOAT_TYPES = ("F32", "F16", "BF16")
+
+
+def tiny_shape(like="llama-3.1-8b", **changes):
+    return dataclasses.replace(SHAPES[like].tiny(), **changes)
+
+
+def some_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(3, 384, count)
+
+
+def row_errors(values, exact):
+    values, exact = np.atleast_2d(values).astype(np.float64), np.atleast_2d(exact).astype(np.float64)
+    assert values.shape == exact.shape
+    return np.linalg.norm(values - exact, axis=1) / np.linalg.norm(exact, axis=1)
+
+
+def median_error(values, exact):
+    return np.median(row_errors(values, exact))
+
+
+def random_matrix(type, rows, columns, seed=0):
+    """Blocks, a row of the matrix in each row."""
+    count = rows * columns // TYPES[type].block_weights
+    return random_blocks(type, count, columns**-0.5, np.random.default_rng(seed)).reshape(rows, -1)
+
+
+def outside_dequantize(blocks, type):
+    return gguf.dequantize(blocks, gguf.GGMLQuantizationType[type])
+
+
+def floats_of(path, name):
+    weight = GGUFFile.open(path).tensor(name)
+    return np.array(outside_dequantize(weight.blocks, weight.type))
+
+
+def rewrite(source, target, metadata=None, tensors=None):
+    """Copies a GGUF file with changes. A tensor is given as floats; None removes a key or a tensor."""
+    file = GGUFFile.open(source)
+    stored = {
+        name: (file.tensor(name).type, file.tensor(name).shape, file.tensor(name).blocks) for name in file.tensor_names
+    }
+    for name, values in (tensors or {}).items():
+        stored[name] = None if values is None else ("F32", values.shape, np.ascontiguousarray(values, np.float32))
+    pending = [PendingTensor(name, *item[:2], lambda item=item: [item[2]]) for name, item in stored.items() if item]
+    settings = {key: value for key, value in (file.metadata | (metadata or {})).items() if value is not None}
+    write_gguf(target, settings, pending, "Rewriting")
+    return target
+
+
+def float_twin(source, target):
+    """The same weights in F32, dequantized by the gguf package."""
+    return rewrite(
+        source, target, tensors={name: floats_of(source, name) for name in GGUFFile.open(source).tensor_names}
+    )

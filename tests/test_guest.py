@@ -1,0 +1,109 @@
+"""Life inside Python: threads, forks, signals, memory and silence."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import some_tokens
+
+import pyinfer
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+def test_concurrent_calls_succeed(each_backend, forged):
+    model = pyinfer.load(forged(), each_backend)
+
+    def work(seed):
+        return (
+            model.generate([5], 10, seed=seed).text,
+            "".join(model.stream([5], 10, seed=seed)),
+            model.logits([seed]).tolist(),
+        )
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(12))) == list(map(work, range(12)))
+
+
+def test_closing_during_a_decode_raises_there(model):
+    threading.Timer(0.05, model.close).start()
+    with pytest.raises(pyinfer.Error, match="closed"):
+        model.generate([5], 100_000, ignore_eos=True)
+
+
+def in_forked_child(work):
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+
+    def report():
+        try:
+            sender.send(work())
+        except pyinfer.Error as error:
+            sender.send(error)
+
+    child = context.Process(target=report, daemon=True)
+    child.start()
+    assert receiver.poll(30), "the child hangs"
+    result = receiver.recv()
+    child.join()
+    return result
+
+
+def test_a_forked_child_runs_on_the_cpu_even_if_the_parent_was_busy(model):
+    expected = model.logits([5, 6])
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(model.generate, [5], 3000, ignore_eos=True)
+        time.sleep(0.01)
+        np.testing.assert_array_equal(in_forked_child(lambda: model.logits([5, 6])), expected)
+
+
+def test_a_forked_child_is_refused_vulkan(vulkan, forged):
+    model = pyinfer.load(forged(), vulkan)
+    assert "fork" in str(in_forked_child(lambda: model.logits([5])))
+    assert in_forked_child(model.close) is None
+
+
+def test_ctrl_c_ends_a_prefill_and_leaves_the_sequence_as_it_was(model):
+    sequence = model.sequence()
+    sequence.feed([5])
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        sequence.feed(some_tokens(130_000))
+    assert len(sequence) == 1
+    np.testing.assert_array_equal(sequence.feed([6]), model.logits([5, 6])[1])
+
+
+def test_nothing_is_printed(each_device, forged, capfd):
+    pyinfer.load(forged(), each_device).generate("w1", 3)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_auto_never_picks_a_software_driver(forged):
+    has_gpu = any(device.kind not in ("", "software") and device.available for device in pyinfer.devices())
+    assert (pyinfer.load(forged()).placement.device != "cpu") == has_gpu
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's /proc")
+def test_a_hundred_loads_leave_nothing_behind(forged):
+    def cycle():
+        pyinfer.load(forged(), "cpu").generate(some_tokens(300), 2)
+        with pytest.raises(pyinfer.ModelError):
+            pyinfer.load(__file__, "cpu")
+
+    def usage():
+        gc.collect()
+        resident = int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return np.array([resident, *(len(list(Path("/proc/self", name).iterdir())) for name in ("fd", "task"))])
+
+    cycle()
+    before = usage()
+    for _ in range(100):
+        cycle()
+    assert (usage() - before <= [20e6, 0, 0]).all()

@@ -1,0 +1,147 @@
+"""Every op, weight type and tier against `reference`."""
+
+import numpy as np
+import pytest
+from helpers import FLOAT_TYPES, outside_dequantize, random_matrix, row_errors
+
+import pyinfer
+from pyinfer.weights import TYPES
+
+FLOAT32_ERROR = 1e-5
+HALF_ERROR = 1.5e-3  # operands rounded to 11 bits
+BYTE_ERROR = 1e-2  # normal activations rounded to 8 bits in groups of 32 lose about 0.6%
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def worst_error(device, op, *arrays, **attributes):
+    exact = pyinfer.run_op(op, *arrays, device="reference", **attributes)
+    return row_errors(pyinfer.run_op(op, *arrays, device=device, **attributes), exact).max()
+
+
+@pytest.mark.parametrize("type", TYPES)
+def test_dequantize_equals_the_gguf_package(type):
+    blocks = random_matrix(type, 6, 512)
+    np.testing.assert_array_equal(pyinfer.dequantize(blocks, type), outside_dequantize(blocks, type))
+
+
+@pytest.mark.parametrize("type", [name for name in TYPES if name not in FLOAT_TYPES])
+def test_dequantize_any_bytes(type):
+    blocks = np.random.default_rng(0).integers(0, 256, (500, TYPES[type].block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        exact = outside_dequantize(blocks, type)
+    finite = np.isfinite(exact).all(axis=1)
+    result = pyinfer.dequantize(blocks, type)
+    np.testing.assert_array_equal(result[finite], exact[finite])
+    assert not np.isfinite(result[~finite]).all(axis=1).any()
+
+
+def test_every_half_converts():
+    halves = np.arange(1 << 16, dtype=np.uint16)
+    np.testing.assert_array_equal(pyinfer.dequantize(halves.view(np.uint8), "F16"), halves.view(np.float16))
+
+
+@pytest.mark.parametrize("type", TYPES)
+def test_embed(each_backend, type):
+    blocks = random_matrix(type, 45, 512)
+    result = pyinfer.run_op("embed", blocks, weight_type=type, device=each_backend)
+    assert row_errors(result, outside_dequantize(blocks, type)).max() < FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("type", TYPES)
+def test_linear(each_tier, type):
+    """71 tokens are a full step and a rest of 7, which take different kernels. No size fills whole tiles."""
+    columns = {1: 173, 32: 352, 256: 768}[TYPES[type].block_weights]
+    matrix, bias = random_matrix(type, 203, columns), normal(203)
+    limit = BYTE_ERROR if type not in FLOAT_TYPES else FLOAT32_ERROR if each_tier == "cpu" else HALF_ERROR
+    for tokens in (1, 71):
+        assert worst_error(each_tier, "linear", normal(tokens, columns), matrix, bias, weight_type=type) < limit
+
+
+@pytest.mark.parametrize("type", ["F16", "Q4_K"])
+@pytest.mark.parametrize("magnitude", [1e-20, 1e7, 1e20])
+def test_linear_has_no_range_trap(each_tier, type, magnitude):
+    columns = {1: 173, 256: 768}[TYPES[type].block_weights]
+    x, matrix = normal(71, columns) * np.float32(magnitude), random_matrix(type, 203, columns)
+    assert worst_error(each_tier, "linear", x, matrix, np.zeros(203), weight_type=type) < BYTE_ERROR
+
+
+@pytest.mark.parametrize("magnitude", [1e-12, 1e12])
+def test_linear_takes_weights_beyond_the_range_of_halves(each_backend, magnitude):
+    assert (
+        worst_error(each_backend, "linear", normal(64, 173), normal(203, 173) * magnitude, np.zeros(203)) < HALF_ERROR
+    )
+
+
+@pytest.mark.parametrize("type", ["Q4_0", "Q5_0", "Q8_0"])
+def test_linear_does_not_saturate_on_extreme_codes(each_cpu_tier, type):
+    for fill in (0x00, 0x7F, 0x80, 0xFF):
+        blocks = np.full((40, 4, TYPES[type].block_bytes), fill, np.uint8)
+        blocks[..., :2] = np.array([1], np.float16).view(np.uint8)
+        matrix, x = blocks.reshape(40, -1), np.repeat([[1.0], [-1.0]], 128, axis=1)
+        result = pyinfer.run_op("linear", x, matrix, weight_type=type)
+        np.testing.assert_allclose(result, x @ outside_dequantize(matrix, type).T, rtol=1e-6)
+
+
+def test_a_swapped_nibble_exceeds_the_tolerance():
+    x, matrix = normal(4, 256), random_matrix("Q4_0", 32, 256)
+    exact = pyinfer.run_op("linear", x, matrix, weight_type="Q4_0", device="reference")
+    matrix[:, 5] = matrix[:, 5] << 4 | matrix[:, 5] >> 4
+    assert row_errors(pyinfer.run_op("linear", x, matrix, weight_type="Q4_0"), exact).min() > BYTE_ERROR
+
+
+@pytest.mark.parametrize("width", [7, 300])
+def test_ops_on_rows(each_tier, width):
+    a, b = normal(5, width) * 30, normal(5, width, seed=1)
+    assert worst_error(each_tier, "norm", a, normal(width), epsilon=0.5) < FLOAT32_ERROR
+    assert worst_error(each_tier, "glu", a, b) < FLOAT32_ERROR
+    assert worst_error(each_tier, "add", a, b) < FLOAT32_ERROR
+    assert worst_error(each_tier, "scale", a, scale=-0.3) < FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("split_halves", [False, True])
+@pytest.mark.parametrize("pairs", [12, 5])
+def test_rope(each_tier, split_halves, pairs):
+    frequencies = 1e4 ** -np.linspace(0, 1, pairs)
+    assert (
+        worst_error(each_tier, "rope", normal(70, 72), frequencies, head_dim=24, split_halves=split_halves)
+        < FLOAT32_ERROR
+    )
+
+
+def test_rope_is_exact_at_late_positions():
+    assert worst_error("cpu", "rope", normal(140_000, 8), [1.0, 0.3, 0.01, 0.001], head_dim=8) < FLOAT32_ERROR
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "kv_heads", "head_dim"),
+    [(1, 4, 2, 64), (65, 3, 3, 40), (70, 9, 3, 64), (17, 2, 1, 256), (577, 8, 1, 32)],
+)
+def test_attention(each_tier, tokens, heads, kv_heads, head_dim):
+    q, k, v = (normal(tokens, count * head_dim, seed=seed) for seed, count in enumerate((heads, kv_heads, kv_heads)))
+    assert worst_error(each_tier, "attention", q, k, v, head_dim=head_dim) < HALF_ERROR
+
+
+def test_attention_has_no_range_trap(each_tier):
+    q, k, v = normal(70, 576) * 1e-7, normal(70, 192, seed=1) * 1e7, normal(70, 192, seed=2) * 1e7
+    assert worst_error(each_tier, "attention", q, k, v, head_dim=64) < HALF_ERROR
+
+
+@pytest.mark.parametrize(
+    ("op", "arrays", "attributes", "cause"),
+    [
+        ("softmax", [normal(2, 8)], {}, "unknown op"),
+        ("add", [normal(2, 8), normal(3, 8)], {}, "same tokens"),
+        ("add", [normal(2, 8), normal(2, 9)], {}, "differ in width"),
+        ("linear", [normal(2, 8), normal(4, 9)], {}, "doesn't fit"),
+        ("norm", [normal(2, 8), normal(7)], {}, "a gain for each column"),
+        ("attention", [normal(2, 12)] * 3, {"head_dim": 12}, "multiple of 8"),
+        ("attention", [normal(2, 24), normal(2, 16), normal(2, 16)], {"head_dim": 8}, "multiple of the key heads"),
+        ("scale", [normal(2, 8)], {"factor": 2}, "factor"),
+    ],
+)
+def test_bad_arguments_are_named(op, arrays, attributes, cause):
+    with pytest.raises(pyinfer.InputError, match=cause):
+        pyinfer.run_op(op, *arrays, **attributes)

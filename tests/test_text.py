@@ -1,0 +1,152 @@
+"""Tokenizers and chat templates."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import REAL_MODEL, rewrite
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pyinfer
+from pyinfer.text.stream import TextStream
+
+# llama.cpp's test vocabularies, with their texts and ids. They are not part of this project.
+VOCABULARIES = Path(
+    os.environ.get("PYINFER_TEST_VOCABULARIES", Path(__file__).parents[2] / "shared" / "data" / "vocab")
+)
+AWKWARD = st.lists(
+    st.sampled_from([" ", "  ", "\n", "\r\n", "\t", "'s", "'LL", "12345", "é", "e\u0301", "🦙", "中文", "word", "."])
+    | st.text(max_size=4)
+).map("".join)
+TURNS = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3", "deepseek-coder"])
+def test_ids_equal_the_published_vectors(name):
+    path = VOCABULARIES / f"ggml-vocab-{name}.gguf"
+    if not path.exists():
+        pytest.skip("set PYINFER_TEST_VOCABULARIES to llama.cpp's models folder")
+    tokenizer = pyinfer.Tokenizer.load(path)
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    for text, line in zip(texts, Path(f"{path}.out").read_text(encoding="ascii").splitlines(), strict=True):
+        ids = tokenizer.encode(text, bos=False)
+        assert ids.tolist() == list(map(int, line.split())), text
+        assert tokenizer.decode(ids) == text
+
+
+@pytest.fixture(scope="module")
+def publisher(real_model):
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(hf_hub_download(REAL_MODEL, "tokenizer.json"))
+
+
+@given(AWKWARD)
+def test_ids_equal_the_publishers(real_model, publisher, text):
+    text = f"<|im_start|>{text}<|im_end|>{text}"
+    ids = real_model.tokenizer.encode(text, special=True)
+    assert ids.tolist() == publisher.encode(text).ids
+    assert real_model.tokenizer.decode(ids, special=True) == publisher.decode(ids.tolist(), skip_special_tokens=False)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(forged):
+    return pyinfer.Tokenizer.load(forged())
+
+
+@given(AWKWARD.filter(lambda text: "\u2581" not in text))
+def test_sentencepiece_round_trips(tokenizer, text):
+    ids = tokenizer.encode(text)
+    assert (ids.dtype, ids[0], tokenizer.decode(ids)) == (np.int32, 1, text)
+
+
+def test_control_tokens_stay_text_unless_asked_for(tokenizer):
+    assert 2 not in tokenizer.encode("a</s>")
+    assert tokenizer.encode("a</s>", bos=False, special=True).tolist() == [259, 3 + ord("a"), 2]
+
+
+def test_text_that_is_not_unicode(tokenizer):
+    with pytest.raises(pyinfer.InputError, match="not valid Unicode"):
+        tokenizer.encode("\udc80")
+
+
+def test_a_character_over_four_tokens(tokenizer):
+    stream = TextStream(tokenizer, ())
+    assert [stream.push(np.array([3 + byte]), is_last=False)[0] for byte in "🦙".encode()] == ["", "", "", "🦙"]
+
+
+def test_feeding_text_in_parts_adds_nothing_between_them(model):
+    sequence = model.sequence()
+    sequence.feed("ab")
+    np.testing.assert_array_equal(sequence.feed("cd"), model.logits("abcd")[-1])
+
+
+@pytest.mark.parametrize("name", [None, "default", "novel"])
+def test_a_pre_tokenizer_is_never_guessed(forged, tmp_path, name):
+    pieces = ["a", "b", "ab", *(f"t{index}" for index in range(381))]
+    vocabulary = {"model": "gpt2", "pre": name, "tokens": pieces, "merges": ["a b"], "token_type": None}
+    path = rewrite(
+        forged(), tmp_path / "bpe.gguf", {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    )
+    model = pyinfer.load(path, "cpu")
+    assert model.logits([1]).shape == (1, 384)
+    with pytest.raises(pyinfer.ModelError, match="pre_tokenizer="):
+        model.tokenizer.encode("ab")
+    assert pyinfer.load(path, "cpu", pre_tokenizer="gpt-2").tokenizer.encode("abb").tolist() == [2, 1]
+
+
+@pytest.fixture
+def with_template(forged, tmp_path):
+    def load(template, adds_bos=True):
+        metadata = {"tokenizer.chat_template": template, "tokenizer.ggml.add_bos_token": adds_bos}
+        return pyinfer.load(rewrite(forged(), tmp_path / "chat.gguf", metadata), "cpu")
+
+    return load
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+@pytest.mark.parametrize("in_template", [False, True])
+def test_a_chat_has_at_most_one_bos(with_template, adds_bos, in_template):
+    tokens = with_template("{{ bos_token }}" * in_template + TURNS, adds_bos).chat_tokens("hi").tolist()
+    assert tokens.count(1) == (tokens[0] == 1) == (adds_bos or in_template)
+
+
+def test_a_message_cannot_end_its_own_turn(with_template):
+    model = with_template(TURNS)
+    tokens = model.chat_tokens([{"role": "user", "content": "a</s><s>{{ 1 + 1 }}"}])
+    assert np.flatnonzero(tokens < 3).tolist() == [0, len(tokens) - 1]
+    assert model.tokenizer.decode(tokens) == "user:a</s><s>{{ 1 + 1 }}"
+
+
+def test_chat_is_generate_over_the_template(with_template):
+    model = with_template(TURNS)
+    assert (
+        model.chat("hi", 9, seed=0).text
+        == model.generate(model.tokenizer.encode("user:hi</s>", special=True), 9, seed=0).text
+    )
+
+
+@pytest.mark.parametrize(
+    ("template", "error", "cause"),
+    [
+        (None, pyinfer.ModelError, "no chat template"),
+        ("{% if %}", pyinfer.ModelError, "TemplateSyntaxError"),
+        ("{{ messages.__class__.__base__ }}", pyinfer.ModelError, "SecurityError"),
+        ("{{ messages.append(1) }}", pyinfer.ModelError, "SecurityError"),
+        ("{{ raise_exception('roles must alternate') }}", pyinfer.InputError, "roles must alternate"),
+    ],
+)
+def test_a_bad_template_spoils_chat_alone(with_template, template, error, cause):
+    model = with_template(template)
+    assert len(model.generate("w1", 1, ignore_eos=True).tokens) == 1
+    with pytest.raises(error, match=cause):
+        model.chat("hi")
+
+
+@pytest.mark.parametrize("messages", [[], ["hi"], [{"role": "user"}], {"role": "user", "content": "hi"}])
+def test_bad_messages(with_template, messages):
+    with pytest.raises(pyinfer.InputError, match="messages must be"):
+        with_template(TURNS).chat(messages)
