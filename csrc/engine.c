@@ -18,6 +18,7 @@ static pi_program *compile(pi_engine *engine, pi_plan *plan, const pi_capture *c
 static bool prepare(pi_engine *engine, pi_call *call) {
     pi_step *step = &engine->step;
     step->rows = pi_alloc(PI_MAX_ROWS, sizeof *step->rows, call);
+    step->runs = pi_alloc(PI_MAX_KEPT_ROWS, sizeof *step->runs, call);
     step->kept = pi_alloc(PI_MAX_KEPT_ROWS, sizeof *step->kept, call);
     step->rotations = pi_alloc(PI_MAX_ROWS * (size_t)engine->graph.rotation_width, sizeof(float), call);
     engine->candidates = pi_alloc((size_t)pi_logits_node(&engine->graph)->width, sizeof(pi_candidate), call);
@@ -35,6 +36,7 @@ pi_engine *pi_engine_create(pi_graph *graph, pi_device *device, int context, pi_
     }
     engine->graph = *graph;
     engine->device = engine->pages.device = device;
+    engine->pages.graph = &engine->graph;
     engine->context = PI_MIN(context, PI_MAX_CONTEXT);
     if (prepare(engine, call)) return engine;
     pi_engine_destroy(engine);
@@ -49,6 +51,7 @@ void pi_engine_destroy(pi_engine *engine) {
     pi_plan_free(&engine->plan);
     pi_graph_free(&engine->graph);
     free(engine->step.rows);
+    free(engine->step.runs);
     free(engine->step.kept);
     free((void *)engine->step.pages);
     free(engine->step.rotations);
@@ -70,15 +73,16 @@ bool pi_enqueue(const pi_engine *engine, pi_sequence *sequence, const int32_t *t
 
 static int waiting(const pi_sequence *sequence) { return sequence->token_count - sequence->cached; }
 
-static void begin_step(pi_step *step) { step->row_count = step->kept_count = step->page_count = 0; }
+static void begin_step(pi_step *step) { step->row_count = step->run_count = step->kept_count = step->page_count = 0; }
 
 /* Adds the sequence's next `count` waiting tokens to the step, and keeps the last `kept` of those rows. */
 static bool add_rows(pi_engine *engine, pi_sequence *sequence, int count, int kept, pi_call *call) {
     pi_step *step = &engine->step;
-    if (!pi_sequence_grow(sequence, &engine->pages, sequence->cached + count, call) ||
+    if (!pi_sequence_grow(sequence, &engine->pages, count, call) ||
         !pi_reserve((void *)&step->pages, &engine->step_page_capacity, step->page_count + sequence->page_count,
                     sizeof(pi_page *), call))
         return false;
+    step->runs[step->run_count++] = (pi_run){step->row_count, count};
     for (int i = 0; i < count; i++) {
         int row = step->row_count++, position = sequence->cached + i;
         step->rows[row] = (pi_row){sequence->tokens[position], position, sequence->id, step->page_count};
@@ -157,6 +161,12 @@ static bool extend(pi_engine *engine, const pi_batch *batch, pi_sequence *sequen
     } else if (!sequence->ignore_eos && is_eos(batch, token)) {
         sequence->stop = PI_STOP_EOS;
     } else {
+        if (sequence->wants_logprobs) {
+            if (!pi_reserve((void *)&sequence->logprobs, &sequence->logprob_capacity, sequence->logprob_count + 1,
+                            sizeof(float), call))
+                return false;
+            sequence->logprobs[sequence->logprob_count++] = pi_log_probability(logits, node->width, token);
+        }
         if (!pi_sequence_append(sequence, &token, 1, call)) return false;
         if (sequence->token_count > engine->context) sequence->stop = PI_STOP_CONTEXT;
         if (--sequence->tokens_left == 0) sequence->stop = PI_STOP_LENGTH;
@@ -169,19 +179,18 @@ static bool extend(pi_engine *engine, const pi_batch *batch, pi_sequence *sequen
 static bool generate_step(pi_engine *engine, const pi_batch *batch, pi_call *call) {
     pi_step *step = &engine->step;
     pi_sequence *members[PI_MAX_KEPT_ROWS];
-    int counts[PI_MAX_KEPT_ROWS], member_count = 0;
+    int member_count = 0;
     begin_step(step);
     for (int i = 0; i < batch->count && member_count < PI_MAX_KEPT_ROWS && step->row_count < PI_MAX_ROWS; i++) {
         pi_sequence *sequence = batch->sequences[i];
         if (sequence->stop != PI_RUNNING || !waiting(sequence)) continue;
         int count = PI_MIN(waiting(sequence), PI_MAX_ROWS - step->row_count);
         if (!add_rows(engine, sequence, count, count == waiting(sequence), call)) return false;
-        members[member_count] = sequence;
-        counts[member_count++] = count;
+        members[member_count++] = sequence;
     }
     if (member_count == 0 || !run_step(engine, engine->program, call)) return false;
     for (int i = 0, kept_row = 0; i < member_count; i++) {
-        members[i]->cached += counts[i];
+        members[i]->cached += step->runs[i].count;
         if (!waiting(members[i]) && !extend(engine, batch, members[i], kept_row++, call)) return false;
     }
     return true;

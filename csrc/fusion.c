@@ -3,11 +3,13 @@
 
 #include "plan.h"
 
+#define KNOWN_READERS 8
+
 typedef struct {
     int reader_count;
-    const pi_node *readers[PI_MAX_SEGMENTS]; /* the first few */
-    const pi_node *leader;                   /* the node whose stage computes this one */
-    pi_stage stage;                          /* if it leads */
+    const pi_node *readers[KNOWN_READERS]; /* the first few */
+    const pi_node *leader;                 /* the node whose stage computes this one */
+    pi_stage stage;                        /* if it leads */
     bool wanted_aside;
 } node_facts;
 
@@ -33,53 +35,108 @@ static pi_stage plain_stage(const pi_node *node) {
     return stage;
 }
 
-static void fuse_tail(const fusion *f, pi_stage *stage) {
-    const pi_node *tail = only_reader(f, stage->segments[0]);
-    if (!tail || facts_of(f, tail)->leader != tail) return;
-    if (tail->op == PI_OP_GLU && stage->segment_count == 2 && only_reader(f, stage->segments[1]) == tail) {
-        stage->segments[0] = tail->inputs[0];
-        stage->segments[1] = tail->inputs[1];
-    } else if (tail->op == PI_OP_ADD && stage->segment_count == 1) {
-        const pi_node *residual = tail->inputs[tail->inputs[0] == stage->node];
-        if (residual > stage->node) return;
-        stage->inputs[1] = residual;
-    } else if (tail->op != PI_OP_SCALE || stage->segment_count != 1) {
-        return;
-    }
+static const pi_node *free_tail(const fusion *f, const pi_node *node, pi_op op) {
+    const pi_node *tail = only_reader(f, node);
+    return tail && tail->op == op && facts_of(f, tail)->leader == tail ? tail : NULL;
+}
+
+static void set_tail(const fusion *f, pi_stage *stage, const pi_node *tail) {
     stage->tail = stage->outputs[0] = tail;
-    stage->outputs[1] = NULL;
     absorb(f, stage, tail);
 }
 
-static void fuse_linear(const fusion *f, pi_stage *stage) {
-    const pi_node *input = stage->inputs[0];
-    const node_facts *source = facts_of(f, input);
-    for (int i = 0; i < PI_MIN(source->reader_count, PI_MAX_SEGMENTS); i++) {
+/* Takes in a reader whose other input is already computed. */
+static void fuse_binary_tail(const fusion *f, pi_stage *stage, const pi_node *tail) {
+    if (!tail) return;
+    const pi_node *other = tail->inputs[tail->inputs[0] == stage->node];
+    if (other > stage->node || other->width != tail->width || (tail->op == PI_OP_GLU && other != tail->inputs[0]))
+        return;
+    stage->inputs[stage->node->input_count] = other;
+    set_tail(f, stage, tail);
+}
+
+static bool are_siblings(const pi_node *a, const pi_node *b) {
+    return a->op == b->op && a->inputs[0] == b->inputs[0] && a->inputs[1] == b->inputs[1];
+}
+
+/* The glu that takes this matrix's value and a sibling's, and is their only reader. */
+static const pi_node *pairing_glu(const fusion *f, const pi_node *node) {
+    const pi_node *glu = free_tail(f, node, PI_OP_GLU);
+    if (!glu || !are_siblings(glu->inputs[0], glu->inputs[1]) || glu->inputs[0]->width != glu->width) return NULL;
+    return only_reader(f, glu->inputs[0]) && only_reader(f, glu->inputs[1]) ? glu : NULL;
+}
+
+static void gather_siblings(const fusion *f, pi_stage *stage) {
+    const node_facts *source = facts_of(f, stage->inputs[0]);
+    for (int i = 0; i < PI_MIN(source->reader_count, KNOWN_READERS) && stage->segment_count < PI_MAX_SEGMENTS; i++) {
         const pi_node *sibling = source->readers[i];
-        if (sibling <= stage->node || sibling->op != PI_OP_LINEAR) continue;
+        if (sibling <= stage->node || !are_siblings(sibling, stage->node) || pairing_glu(f, sibling)) continue;
         stage->outputs[stage->segment_count] = sibling;
         stage->segments[stage->segment_count++] = sibling;
         absorb(f, stage, sibling);
     }
-    if (input->op == PI_OP_NORM && source->reader_count == stage->segment_count) {
-        stage->norm = input;
-        stage->inputs[0] = input->inputs[0];
-        absorb(f, stage, input);
+}
+
+/* A norm that only matrices read is never stored: each of their stages applies it. */
+static bool folds_into_matrices(const fusion *f, const pi_node *norm) {
+    const node_facts *facts = facts_of(f, norm);
+    bool folds = norm->op == PI_OP_NORM && norm->head_dim == norm->width && facts->reader_count <= KNOWN_READERS;
+    for (int i = 0; folds && i < facts->reader_count; i++)
+        folds = pi_multiplies(facts->readers[i]->op) && facts->readers[i]->weight->columns == norm->width;
+    return folds;
+}
+
+static void fuse_matrices(const fusion *f, pi_stage *stage) {
+    const pi_node *node = stage->node, *glu = pairing_glu(f, node);
+    if (glu) {
+        for (stage->segment_count = 0; stage->segment_count < 2; stage->segment_count++)
+            absorb(f, stage, stage->segments[stage->segment_count] = glu->inputs[stage->segment_count]);
+        set_tail(f, stage, glu);
+    } else if (node->op == PI_OP_LINEAR) {
+        gather_siblings(f, stage);
     }
-    fuse_tail(f, stage);
+    if (node->op == PI_OP_LINEAR && stage->segment_count == 1) {
+        const pi_node *add = free_tail(f, node, PI_OP_ADD), *scale = free_tail(f, node, PI_OP_SCALE);
+        if (add && add->scale == 1) fuse_binary_tail(f, stage, add);
+        if (scale) set_tail(f, stage, scale);
+    }
+    if (folds_into_matrices(f, node->inputs[0])) {
+        stage->norm = node->inputs[0];
+        stage->inputs[0] = stage->norm->inputs[0];
+        absorb(f, stage, stage->norm);
+    }
+}
+
+/* Whether the stage's input `i` comes from an op over its own heads that nothing else reads. */
+static bool is_head_op(const fusion *f, const pi_stage *stage, int i, pi_op op) {
+    const pi_node *input = stage->inputs[i];
+    return input->op == op && only_reader(f, input) && input->head_dim == stage->node->head_dim;
+}
+
+static const pi_node *take_input(const fusion *f, pi_stage *stage, int i) {
+    const pi_node *input = stage->inputs[i];
+    absorb(f, stage, input);
+    stage->inputs[i] = input->inputs[0];
+    return input;
 }
 
 static void fuse_attention(const fusion *f, pi_stage *stage) {
+    int count = stage->node->input_count, rotated = PI_MIN(count, 2);
     const pi_node *first = stage->inputs[0];
-    for (int i = 0; i < 2; i++) {
+    for (int i = 0; i < rotated; i++) {
         const pi_node *rope = stage->inputs[i];
-        if (rope->op != PI_OP_ROPE || !only_reader(f, rope) || rope->head_dim != stage->node->head_dim) return;
-        if (rope->weight != first->weight || rope->split_halves != first->split_halves) return;
+        if (!is_head_op(f, stage, i, PI_OP_ROPE) || rope->rotation != first->rotation ||
+            rope->split_halves != first->split_halves)
+            return;
     }
     stage->rope = first;
-    for (int i = 0; i < 2; i++) {
-        absorb(f, stage, stage->inputs[i]);
-        stage->inputs[i] = stage->inputs[i]->inputs[0];
+    for (int i = 0; i < rotated; i++) take_input(f, stage, i);
+    first = stage->inputs[0];
+    for (int i = 0; i < count; i++) {
+        const pi_node *norm = stage->inputs[i];
+        bool gains_fit = i < 2 ? norm->weight && norm->weight->columns == norm->head_dim : !norm->weight;
+        if (!is_head_op(f, stage, i, PI_OP_NORM) || !gains_fit || norm->epsilon != first->epsilon) return;
+        stage->head_norms[i] = take_input(f, stage, i);
     }
 }
 
@@ -89,7 +146,7 @@ static void group_nodes(const fusion *f) {
         facts_of(f, node)->leader = node;
         for (int i = 0; i < node->input_count; i++) {
             node_facts *input = facts_of(f, node->inputs[i]);
-            if (input->reader_count < PI_MAX_SEGMENTS) input->readers[input->reader_count] = node;
+            if (input->reader_count < KNOWN_READERS) input->readers[input->reader_count] = node;
             input->reader_count++;
         }
     }
@@ -97,7 +154,11 @@ static void group_nodes(const fusion *f) {
         node_facts *facts = facts_of(f, node);
         if (facts->leader != node) continue;
         facts->stage = plain_stage(node);
-        if (node->op == PI_OP_LINEAR) fuse_linear(f, &facts->stage);
+        if (pi_multiplies(node->op)) fuse_matrices(f, &facts->stage);
+        if (node->op == PI_OP_NORM || node->op == PI_OP_MIX) {
+            fuse_binary_tail(f, &facts->stage, free_tail(f, node, PI_OP_ADD));
+            fuse_binary_tail(f, &facts->stage, free_tail(f, node, PI_OP_GLU));
+        }
         if (node->op == PI_OP_ATTENTION) fuse_attention(f, &facts->stage);
     }
 }

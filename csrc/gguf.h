@@ -1,7 +1,7 @@
 /* A GGUF reader over a mapped file. Whatever it returns has been checked to lie inside the file. */
 #pragma once
 
-#include "formats.h"
+#include "formats/formats.h"
 #include "platform.h"
 
 #define PI_GGUF_MAX_DIMS 4

@@ -23,14 +23,16 @@ static void measure_lifetimes(const pi_plan *plan, lifetime *lives) {
     }
 }
 
-static bool reads_the_step(pi_op op) { return op == PI_OP_EMBED || op == PI_OP_ROPE || op == PI_OP_ATTENTION; }
+static bool reads_the_step(const pi_node *node) {
+    return node->op == PI_OP_EMBED || node->op == PI_OP_ROPE || pi_page_kind(node) >= 0;
+}
 
-/* Rows stop meeting each other at the last attention. From there on, the wanted ones move to the front of each live
- * value, and the rest are forgotten. */
+/* Rows stop meeting each other at the last attention or recurrence. From there on, the wanted ones move to the front of
+ * each live value, and the rest are forgotten. */
 static void narrow_to_kept_rows(pi_plan *plan, const lifetime *lives) {
     const pi_graph *graph = plan->graph;
     int cut = plan->stage_count - 1;
-    while (cut > 0 && !reads_the_step(plan->stages[cut].op)) cut--;
+    while (cut > 0 && !reads_the_step(plan->stages[cut].node)) cut--;
     for (int s = cut + 1; s < plan->stage_count; s++) plan->stages[s].kept_rows_only = true;
     for (int n = 0; n < graph->node_count; n++) {
         bool needed_later = lives[n].last_stage > cut || n == graph->node_count - 1;

@@ -5,17 +5,19 @@
 
 #define PI_MAX_SEGMENTS 3
 
-/* One kernel. Beside plain nodes there are two fused forms:
- *   linear:    [norm ->] up to three matrices over one input [-> glu, add or scale]
- *   attention: [RoPE of the queries and the keys ->] the cache write -> attention */
+/* One kernel. Beside plain nodes there are these fused forms:
+ *   linear, experts: [norm ->] up to three matrices over one input [-> glu, add or scale]
+ *   attention:       [norms of each head ->] [RoPE of the queries and the keys ->] the cache write -> attention
+ *   norm, mix:       the op [-> add, or glu with the op's value as the ungated half] */
 typedef struct {
     pi_op op;
     const pi_node *node;
-    const pi_node *inputs[PI_MAX_INPUTS];    /* a linear's second input is its residual */
-    const pi_node *outputs[PI_MAX_SEGMENTS]; /* like `inputs`, padded with NULL */
+    const pi_node *inputs[PI_MAX_INPUTS];    /* the op's own, then the tail's other one; padded with NULL */
+    const pi_node *outputs[PI_MAX_SEGMENTS]; /* padded with NULL */
     const pi_node *norm, *segments[PI_MAX_SEGMENTS], *tail;
     int segment_count;
-    const pi_node *rope; /* the queries'; the keys' has the same settings */
+    const pi_node *head_norms[3]; /* of the queries, keys and values; they share an epsilon */
+    const pi_node *rope;          /* the queries'; the keys' has the same settings */
     bool kept_rows_only; /* it comes after the last attention, so it runs only on rows whose logits are wanted */
     bool aside;          /* it computes a watched value that a fused stage doesn't store, and feeds no real stage */
 } pi_stage;
@@ -50,3 +52,15 @@ static inline pi_place pi_place_of(const pi_plan *plan, const pi_node *node) {
 }
 
 static inline bool pi_has_tail(const pi_stage *stage, pi_op op) { return stage->tail && stage->tail->op == op; }
+
+static inline bool pi_multiplies(pi_op op) { return op == PI_OP_LINEAR || op == PI_OP_EXPERTS; }
+
+/* A matrix stage has a slot for each token and chosen expert. This is how many slots a token has... */
+static inline int pi_slots(const pi_stage *stage) {
+    return stage->op == PI_OP_EXPERTS ? pi_chosen(stage->inputs[1]) : 1;
+}
+
+/* ...and this is how many of them share a row of the input. */
+static inline int pi_slots_sharing(const pi_stage *stage) {
+    return stage->inputs[0]->width == stage->node->weight->columns ? pi_slots(stage) : 1;
+}

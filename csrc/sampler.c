@@ -90,6 +90,14 @@ static int32_t draw(pi_sampler *sampler, pi_candidate *candidates, int count) {
     return candidates[count - 1].token;
 }
 
+float pi_log_probability(const float *logits, int count, int32_t token) {
+    float best = logits[token];
+    for (int i = 0; i < count; i++) best = PI_MAX(best, logits[i]);
+    double total = 0;
+    for (int i = 0; i < count; i++) total += expf(logits[i] - best);
+    return (float)((double)logits[token] - best - log(total));
+}
+
 int32_t pi_sample(pi_sampler *sampler, const float *logits, int count, pi_candidate *scratch) {
     int k = sampler->temperature == 0 ? 1 : sampler->top_k;
     if (k > 0 && k < count) {

@@ -17,5 +17,7 @@ typedef struct {
 
 bool pi_all_finite(const float *values, int count);
 
+float pi_log_probability(const float *logits, int count, int32_t token);
+
 /* Returns -1 if any logit is not finite. `scratch` has room for `count` candidates. */
 int32_t pi_sample(pi_sampler *sampler, const float *logits, int count, pi_candidate *scratch);

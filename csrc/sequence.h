@@ -12,28 +12,35 @@ typedef struct {
     int32_t id;
     int32_t *tokens;
     int token_count, token_capacity;
-    int cached; /* the first this many tokens are in the pages; the rest wait to be fed */
-    pi_page **pages;
+    int cached;      /* the first this many tokens are in the pages; the rest wait to be fed */
+    pi_page **pages; /* as in pi_step */
     int page_count, page_capacity;
     /* For pi_generate: */
     pi_sampler sampler;
     int tokens_left;
-    bool ignore_eos;
+    bool ignore_eos, wants_logprobs;
+    float *logprobs; /* for each generated token, under the model's own distribution */
+    int logprob_count, logprob_capacity;
     pi_stop stop;
 } pi_sequence;
 
 /* Pages are made on demand, reused, and destroyed with the pool. */
 typedef struct {
     pi_device *device;
+    const pi_graph *graph;
     pi_page *made;
-    _Atomic(pi_page *) free;
+    _Atomic(pi_page *) free[PI_PAGE_KINDS];
 } pi_page_pool;
 
-/* Gives the sequence pages for `positions` positions. One thread at a time may call this. */
-bool pi_sequence_grow(pi_sequence *sequence, pi_page_pool *pool, int positions, pi_call *call);
+/* Gives the sequence the pages that its next `count` tokens need, and takes back those that have left every window.
+ * One thread at a time may call this. */
+bool pi_sequence_grow(pi_sequence *sequence, pi_page_pool *pool, int count, pi_call *call);
 
 /* Empties the sequence's cache. Any thread may call this at any time, as a garbage collector does. */
 void pi_sequence_release(pi_sequence *sequence, pi_page_pool *pool);
+
+/* Keeps the first `length` tokens. If the pages can't go back to there, all of those tokens wait to be fed again. */
+void pi_sequence_truncate(pi_sequence *sequence, pi_page_pool *pool, int length);
 
 bool pi_sequence_append(pi_sequence *sequence, const int32_t *tokens, int count, pi_call *call);
 void pi_sequence_free(pi_sequence *sequence);

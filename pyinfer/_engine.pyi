@@ -12,9 +12,13 @@ _Interpreter = Callable[[bytes, bytes, bytearray], Items[NDArray[np.float32] | N
 def read_gguf(path: bytes, /) -> tuple[list[tuple[str, Any]], list[tuple[str, int, NDArray[np.uint8] | None]]]:
     """The metadata, and each tensor's name, type id and bytes (None if the type is unknown)."""
 
-def dequantize(type: str, blocks: NDArray[np.uint8], /) -> NDArray[np.float32]: ...
-def formats() -> list[tuple[str, int, int, int]]:
-    """Each weight type's name, GGUF id, and weights and bytes in a block."""
+def quantize(type: str, weights: NDArray[np.float32], threads: int, /) -> NDArray[np.uint8]: ...
+def dequantize(type: str, blocks: NDArray[np.uint8], threads: int, /) -> NDArray[np.float32]: ...
+def set_grid(type: str, grid: bytes, /) -> None:
+    """Gives a codebook type its grid, which it needs before any use."""
+
+def formats() -> list[tuple[str, int, int, int, bool]]:
+    """Each weight type's name, GGUF id, weights and bytes in a block, and whether it can be written."""
 
 def cpu_tiers() -> list[str]:
     """Those that this processor runs, fastest first."""
@@ -26,7 +30,7 @@ class Engine:
     def __init__(
         self,
         nodes: tuple[dict[str, Any], ...],
-        tensors: tuple[tuple[str, NDArray[np.uint8]], ...],
+        tensors: tuple[tuple[str, NDArray[np.uint8], int], ...],
         device: str | tuple[int, int] | _Interpreter,
         threads: int,
         context: int,
@@ -68,7 +72,9 @@ class Sequence:
         min_p: float,
         seed: int,
         ignore_eos: bool,
+        logprobs: bool,
         /,
     ) -> None: ...
     def tokens(self, start: int, /) -> NDArray[np.int32]: ...
+    def logprobs(self, start: int, /) -> NDArray[np.float32]: ...
     def truncate(self, length: int, /) -> None: ...

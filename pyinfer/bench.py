@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .errors import InputError
+from .graph import Graph
 from .model import Model
 from .progress import progress
 
@@ -71,6 +72,16 @@ def time_peer(command: str, model: Model, threads: int, works: Sequence[Work]) -
         raise InputError(f"the peer {command!r} did not run as llama-bench does: {error}") from None
 
 
+def matrix_work(graph: Graph) -> list[tuple[float, float]]:
+    """For each matrix node, the bytes and the weights that one token meets."""
+    shares = [
+        (node.weight, node.width / math.prod(node.weight.shape[:-1]))
+        for node in graph.nodes
+        if node.weight and node.op in ("linear", "experts")
+    ]
+    return [(weight.blocks.nbytes * share, math.prod(weight.shape) * share) for weight, share in shares]
+
+
 def bench(model: Model, threads: int, works: Sequence[Work], peers: Sequence[str], rounds: int) -> list[Result]:
     """Takes turns with the peers, so that a noisy machine treats all alike, and reports medians."""
     ours: dict[Work, list[float]] = {work: [] for work in works}
@@ -85,9 +96,9 @@ def bench(model: Model, threads: int, works: Sequence[Work], peers: Sequence[str
             for peer in peers:
                 theirs[peer].append(time_peer(peer, model, threads, works))
 
-    matrices = [node.weight for node in model._runtime.graph.nodes if node.op == "linear" and node.weight]
-    decode_bytes = sum(matrix.blocks.nbytes for matrix in matrices)
-    prefill_operations = 2 * sum(math.prod(matrix.shape) for matrix in matrices[:-1])
+    work_of_matrices = matrix_work(model._runtime.graph)
+    decode_bytes = sum(size for size, _ in work_of_matrices)
+    prefill_operations = 2 * sum(weights for _, weights in work_of_matrices[:-1])
     results = []
     for work in works:
         speed = statistics.median(ours[work])

@@ -11,7 +11,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from .arrays import Ids
+from .arrays import Floats, Ids
 from .errors import InputError
 from .runtime import Runtime
 from .text.stream import TextStream
@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str]
     ignore_eos: bool
+    logprobs: bool
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Settings:
     seed: int | None = None
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
+    logprobs: bool = False
 
     def __post_init__(self) -> None:
         limits = [
@@ -77,6 +79,8 @@ class Output:
     tokens: Ids = field(default_factory=lambda: np.empty(0, np.int32))
     stop_reason: str = ""
     """"eos", "length", "stop" or "context"."""
+    logprobs: Floats | None = None
+    """If asked for: each token's log-probability under the model, before any filter or temperature."""
 
 
 class Job:
@@ -87,11 +91,11 @@ class Job:
     ) -> None:
         self.prompt = prompt
         self.sequence = runtime.open(prompt)
-        self.output = Output()
+        self.output = Output(logprobs=np.empty(0, np.float32) if settings.logprobs else None)
         self._text = TextStream(tokenizer, settings.stop_strings)
         seed = secrets.randbits(64) if settings.seed is None else int(settings.seed) + number
         sampling = (settings.temperature, settings.top_k, settings.top_p, settings.min_p, seed)
-        runtime.configure(self.sequence, settings.max_tokens, *sampling, settings.ignore_eos)
+        runtime.configure(self.sequence, settings.max_tokens, *sampling, settings.ignore_eos, settings.logprobs)
 
     def take(self, tokens: Ids, stop: str | None) -> str:
         """Adds the engine's new tokens to the output, and returns the text that they settle."""
@@ -122,6 +126,8 @@ def run(
                 if (len(tokens) or job.sequence.stop) and (text := job.take(tokens, job.sequence.stop)):
                     yield text
                 if job.output.stop_reason:
+                    if job.output.logprobs is not None:
+                        job.output.logprobs = runtime.logprobs(job.sequence)[: len(job.output.tokens)]
                     runtime.release(job.sequence)
             active = [job for job in active if not job.output.stop_reason]
             if report:

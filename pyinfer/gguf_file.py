@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -18,6 +19,17 @@ from .weights import TYPES, Weight
 
 T = TypeVar("T")
 _TYPE_NAMES = {stored.gguf_id: stored.name for stored in TYPES.values()}
+SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
+
+
+def shard_names(name: str) -> list[str]:
+    """The names of all of a model's shards, given any one; or just `name`."""
+    shard = SHARD_NAME.fullmatch(name)
+    return (
+        [f"{shard['stem']}-{number + 1:05}-of-{shard['count']}.gguf" for number in range(int(shard["count"]))]
+        if shard
+        else [name]
+    )
 
 
 class GGUFFile:
@@ -25,13 +37,42 @@ class GGUFFile:
 
     def __init__(self, path: Path, metadata: dict[str, Any], tensors: dict[str, tuple[int, Bytes | None]]) -> None:
         self.path = path
-        self.metadata = metadata
+        self.stored_metadata = metadata
+        """With each number in the NumPy type that the file gives it."""
+        self.metadata = {
+            key: value.item() if isinstance(value, np.generic) else value for key, value in metadata.items()
+        }
         self._tensors = tensors
         self.unread_keys = set(metadata)
         self.unread_tensors = set(tensors)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> GGUFFile:
+        """Any shard of a split model opens the whole."""
+        file = cls._open_one(path)
+        count = file.get("split.count", int, 1)
+        if count <= 1:
+            return file
+        name = SHARD_NAME.fullmatch(file.path.name)
+        if not name or int(name["count"]) != count:
+            file.fail(f"this is one of {count} shards, so its name must end like -00001-of-{count:05}.gguf")
+        first, *rest = (cls._open_one(file.path.with_name(shard)) for shard in shard_names(file.path.name))
+        for number, shard in enumerate([first, *rest]):
+            if shard.get("split.no", int) != number or (
+                shard is not first and first._tensors.keys() & shard._tensors.keys()
+            ):
+                shard.fail(f"this is not shard {number + 1} of the same model")
+            first._tensors |= shard._tensors
+        if len(first._tensors) != first.get("split.tensors.count", int):
+            first.fail(f"the shards have {len(first._tensors)} tensors, not {first.metadata['split.tensors.count']}")
+        return cls(
+            first.path,
+            {key: value for key, value in first.stored_metadata.items() if not key.startswith("split.")},
+            first._tensors,
+        )
+
+    @classmethod
+    def _open_one(cls, path: str | os.PathLike[str]) -> GGUFFile:
         try:
             entries, tensors = _engine.read_gguf(os.fsencode(path))
         except ModelError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arrays import Bytes
-from .weights import Weight
+from .weights import Weight, weight_type
+
+ACTIVATIONS = ("silu", "gelu", "clamped_silu", "sigmoid")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,51 +38,116 @@ class Graph:
         self.nodes.append(node)
         return node
 
-    def embed(self, name: str, table: Weight) -> Node:
-        return self._add(Node(name, "embed", table.shape[-1], weight=table))
+    def embed(self, name: str, table: Weight, *, scale: float = 1.0) -> Node:
+        return self._add(Node(name, "embed", table.shape[-1], weight=table, attributes={"scale": scale}))
 
-    def norm(self, name: str, x: Node, gains: Weight, *, epsilon: float = 1e-5) -> Node:
-        return self._add(Node(name, "norm", x.width, (x,), gains, attributes={"epsilon": epsilon}))
+    def norm(
+        self, name: str, x: Node, gains: Weight | None = None, *, epsilon: float = 1e-5, head_dim: int | None = None
+    ) -> Node:
+        return self._add(
+            Node(name, "norm", x.width, (x,), gains, attributes={"epsilon": epsilon, "head_dim": head_dim or x.width})
+        )
 
-    def linear(self, name: str, x: Node, matrix: Weight, bias: Weight | None = None) -> Node:
-        return self._add(Node(name, "linear", matrix.shape[0], (x,), matrix, bias))
+    def linear(self, name: str, x: Node, matrix: Weight, bias: Weight | None = None, *, scale: float = 1.0) -> Node:
+        return self._add(Node(name, "linear", math.prod(matrix.shape[:-1]), (x,), matrix, bias, {"scale": scale}))
 
-    def rope(self, name: str, x: Node, frequencies: Weight, *, head_dim: int, split_halves: bool = False) -> Node:
-        attributes = {"head_dim": head_dim, "split_halves": split_halves}
+    def rope(
+        self, name: str, x: Node, frequencies: Weight, *, head_dim: int, split_halves: bool = False, scale: float = 1.0
+    ) -> Node:
+        attributes = {"head_dim": head_dim, "split_halves": split_halves, "scale": scale}
         return self._add(Node(name, "rope", x.width, (x,), frequencies, attributes=attributes))
 
-    def attention(self, name: str, q: Node, k: Node, v: Node, *, head_dim: int, scale: float | None = None) -> Node:
-        attributes = {"head_dim": head_dim, "scale": head_dim**-0.5 if scale is None else scale}
-        return self._add(Node(name, "attention", q.width, (q, k, v), attributes=attributes))
+    def attention(
+        self,
+        name: str,
+        q: Node,
+        k: Node,
+        v: Node,
+        sinks: Weight | None = None,
+        *,
+        head_dim: int,
+        scale: float | None = None,
+        window: int = 0,
+        cap: float = 0.0,
+    ) -> Node:
+        attributes = {
+            "head_dim": head_dim,
+            "scale": head_dim**-0.5 if scale is None else scale,
+            "window": window,
+            "cap": cap,
+        }
+        return self._add(Node(name, "attention", q.width, (q, k, v), sinks, attributes=attributes))
 
-    def glu(self, name: str, gate: Node, up: Node) -> Node:
-        return self._add(Node(name, "glu", gate.width, (gate, up)))
+    def shared_attention(self, name: str, q: Node, keeper: Node) -> Node:
+        """Attention over the keys and values of an earlier one, with its settings."""
+        return self._add(Node(name, "attention", q.width, (q,), attributes=keeper.attributes | {"keeper": keeper}))
 
-    def add(self, name: str, a: Node, b: Node) -> Node:
-        return self._add(Node(name, "add", a.width, (a, b)))
+    def glu(self, name: str, gate: Node, up: Node, *, activation: str = "silu") -> Node:
+        if activation not in ACTIVATIONS:
+            raise TypeError(f"the activation must be one of {', '.join(ACTIVATIONS)}")
+        return self._add(Node(name, "glu", up.width, (gate, up), attributes={"activation": activation}))
 
-    def scale(self, name: str, x: Node, *, scale: float = 1.0) -> Node:
-        return self._add(Node(name, "scale", x.width, (x,), attributes={"scale": scale}))
+    def add(self, name: str, a: Node, b: Node, *, scale: float = 1.0) -> Node:
+        return self._add(Node(name, "add", a.width, (a, b), attributes={"scale": scale}))
+
+    def scale(self, name: str, x: Node, *, scale: float = 1.0, cap: float = 0.0) -> Node:
+        return self._add(Node(name, "scale", x.width, (x,), attributes={"scale": scale, "cap": cap}))
+
+    def slice(self, name: str, x: Node, *, first: int, width: int) -> Node:
+        return self._add(Node(name, "slice", width, (x,), attributes={"first": first}))
+
+    def route(self, name: str, logits: Node, gains: Weight | None = None, *, chosen: int) -> Node:
+        return self._add(Node(name, "route", 2 * chosen, (logits,), gains))
+
+    def experts(self, name: str, x: Node, route: Node, matrices: Weight, biases: Weight | None = None) -> Node:
+        return self._add(Node(name, "experts", route.width // 2 * matrices.shape[-2], (x, route), matrices, biases))
+
+    def mix(self, name: str, rows: Node, route: Node) -> Node:
+        return self._add(Node(name, "mix", rows.width // (route.width // 2), (rows, route)))
+
+    def conv(self, name: str, x: Node, taps: Weight) -> Node:
+        """`taps` is [taps, width], the oldest first."""
+        return self._add(Node(name, "conv", x.width, (x,), Weight.of_floats(taps.floats().ravel())))
+
+    def delta(
+        self,
+        name: str,
+        qkv: Node,
+        times: Node,
+        rates: Node,
+        decays: Weight,
+        time_biases: Weight,
+        *,
+        head_dim: int,
+        epsilon: float = 1e-6,
+    ) -> Node:
+        attributes = {"head_dim": head_dim, "epsilon": epsilon}
+        return self._add(
+            Node(name, "delta", times.width * head_dim, (qkv, times, rates), decays, time_biases, attributes)
+        )
 
     @property
     def vocabulary(self) -> int:
         return min(node.weight.shape[0] for node in self.nodes if node.op == "embed" and node.weight)
 
-    def for_engine(self) -> tuple[tuple[dict[str, Any], ...], tuple[tuple[str, Bytes], ...]]:
+    def for_engine(self) -> tuple[tuple[dict[str, Any], ...], tuple[tuple[str, Bytes, int], ...]]:
         """The nodes and the distinct tensors, referring to each other by index."""
         places = {node: index for index, node in enumerate(self.nodes)}
-        tensors: dict[Weight, int] = {}
+        tensors: dict[tuple[Weight, bool], int] = {}
         nodes = []
         for node in self.nodes:
             fields = {"name": node.name, "op": node.op, "width": node.width, **node.attributes}
             fields["inputs"] = tuple(places[source] for source in node.inputs)
-            for role, weight in (("weight", node.weight), ("bias", node.bias)):
-                if weight:
-                    fields[role] = tensors.setdefault(weight, len(tensors))
+            if "keeper" in fields:
+                fields["keeper"] = places[fields["keeper"]]
+            if "activation" in fields:
+                fields["activation"] = ACTIVATIONS.index(fields["activation"])
+            if node.weight:
+                fields["weight"] = tensors.setdefault((node.weight, node.op == "experts"), len(tensors))
+            if node.bias:
+                fields["bias"] = tensors.setdefault((Weight.of_floats(node.bias.floats().ravel()), False), len(tensors))
             nodes.append(fields)
-        return tuple(nodes), tuple(
-            (weight.type, weight.blocks.reshape(-1, weight.blocks.shape[-1])) for weight in tensors
-        )
+        return tuple(nodes), tuple(_describe(*key) for key in tensors)
 
     def table(self, device: str) -> NDArray[np.void]:
         """A structured array with a row for each node. `inputs` is a tuple of names; `shape` leaves out the tokens."""
@@ -103,3 +171,8 @@ class Graph:
             for node in self.nodes
         ]
         return np.array(rows, columns)
+
+
+def _describe(weight: Weight, of_experts: bool) -> tuple[str, Bytes, int]:
+    blocks = weight.blocks.reshape((1,) * (3 - weight.blocks.ndim) + weight.blocks.shape)
+    return weight_type(weight.type).name, blocks, len(blocks) if of_experts else 1

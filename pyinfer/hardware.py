@@ -105,13 +105,17 @@ def _physical_cores(cpus: frozenset[int]) -> int:
     return len({path.read_bytes() if path.exists() else path for path in siblings})
 
 
+@functools.cache
+def _cpu_quota() -> float:
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    quota, period = limit.read_bytes().split() if limit.exists() else (b"max", b"")
+    return math.inf if quota == b"max" else math.ceil(int(quota) / int(period))
+
+
 def default_threads() -> int:
     """One for each core that this process may use."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    cores = _physical_cores(frozenset(cpus))
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_bytes().split() if limit.exists() else (b"max", b"")
-    return cores if quota == b"max" else min(cores, math.ceil(int(quota) / int(period)))
+    return int(min(_physical_cores(frozenset(cpus)), _cpu_quota()))
 
 
 def thread_count(threads: int | None) -> int:

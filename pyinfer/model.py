@@ -60,7 +60,7 @@ def load(
     threads = hardware.thread_count(threads)
     *preferred, last = hardware.candidates(device)
     file = GGUFFile.open(find_gguf(source))
-    graph, trained_context = models.build(file)
+    graph, trained_context = models.build(file, context)
     context = context or min(trained_context, MAX_CONTEXT)
     if context > trained_context:
         warnings.warn(f"the model was trained on {trained_context} tokens; past them its output decays", stacklevel=2)

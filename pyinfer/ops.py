@@ -16,7 +16,8 @@ from .runtime import Runtime
 from .weights import Weight
 
 # How many of an op's arrays are [tokens, width] inputs. The rest are its weights.
-INPUT_COUNTS = {"embed": 0, "norm": 1, "linear": 1, "rope": 1, "attention": 3, "glu": 2, "add": 2, "scale": 1}
+INPUT_COUNTS = dict.fromkeys(["norm", "linear", "rope", "scale", "slice", "route", "conv"], 1)
+INPUT_COUNTS |= {"embed": 0, "glu": 2, "add": 2, "experts": 2, "mix": 2, "attention": 3, "delta": 3}
 
 
 def run_op(
@@ -25,6 +26,7 @@ def run_op(
     """Runs `op` on inputs of shape [tokens, width], followed by its weights. Row i is at position i.
 
     With a `weight_type`, the first weight is uint8 blocks of that type. `embed` returns every row of its table.
+    `experts` and `mix` take the router's logits as their second input, and route them to `chosen` experts.
     """
     if op not in INPUT_COUNTS:
         raise InputError(f"unknown op {op!r}; the ops are {', '.join(INPUT_COUNTS)}")
@@ -39,9 +41,11 @@ def run_op(
     inputs = [graph.embed(f"input.{index}", table) for index, table in enumerate(weights[:count])]
     tokens = np.arange(tables[0].shape[0], dtype=np.int32)
     try:
+        if op in ("experts", "mix"):
+            inputs[1] = graph.route("route", inputs[1], chosen=attributes.pop("chosen", 1))
         getattr(graph, op)("result", *inputs, *weights[count:], **attributes)
         runtime = Runtime(graph, hardware.candidates(device)[0], hardware.default_threads(), len(tokens))
-    except (TypeError, ModelError) as error:
+    except (TypeError, IndexError, ZeroDivisionError, ModelError) as error:
         raise InputError(f"bad arguments for {op}: {error}") from None
     with closing(runtime):
         return runtime.evaluate(tokens, [len(graph.nodes) - 1])[0]

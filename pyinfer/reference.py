@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -31,60 +32,181 @@ def floats(weight: Weight | None, rows: Any = ...) -> Values:
     return dequantize(weight.blocks[rows], weight.type).astype(np.float64)
 
 
-def embed(node: Node, step: Step) -> Values:
-    return floats(node.weight, step.tokens)
-
-
-def norm(node: Node, step: Step, x: Values, *, epsilon: float) -> Values:
-    normalized: Values = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon)
-    return normalized * floats(node.weight)
-
-
-def linear(node: Node, step: Step, x: Values) -> Values:
+def project(x: Values, weight: Weight) -> Values:
     rows = max(1, WEIGHTS_AT_ONCE // x.shape[1])
-    y = np.hstack([x @ floats(node.weight, slice(row, row + rows)).T for row in range(0, node.width, rows)])
-    return y + floats(node.bias) if node.bias else y
+    runs = [Weight(weight.type, run) for run in weight.blocks.reshape(-1, *weight.blocks.shape[-2:])]
+    return np.hstack(
+        [x @ floats(run, np.s_[row : row + rows]).T for run in runs for row in range(0, run.shape[0], rows)]
+    )
 
 
-def rope(node: Node, step: Step, x: Values, *, head_dim: int, split_halves: bool) -> Values:
+def sigmoid(x: Values) -> Values:
+    return 1 / (1 + np.exp(-x))
+
+
+def soft_cap(x: Values, cap: float) -> Values:
+    return cap * np.tanh(x / cap) if cap else x
+
+
+def embed(node: Node, step: Step, *, scale: float) -> Values:
+    return floats(node.weight, step.tokens) * scale
+
+
+def norm(node: Node, step: Step, x: Values, *, epsilon: float, head_dim: int) -> Values:
+    """RMS norm of each `head_dim` columns. The gains repeat if they are fewer than the columns."""
+    heads = x.reshape(len(x), -1, head_dim)
+    squares = np.sum(heads * heads, axis=-1, keepdims=True)
+    normalized: Values = (heads / np.sqrt(_in_range(squares) / head_dim + epsilon)).reshape(x.shape)
+    return normalized * np.resize(floats(node.weight), node.width) if node.weight else normalized
+
+
+def linear(node: Node, step: Step, x: Values, *, scale: float) -> Values:
+    assert node.weight is not None
+    return project(x, node.weight) * scale + (floats(node.bias) if node.bias else 0)
+
+
+def rope(node: Node, step: Step, x: Values, *, head_dim: int, split_halves: bool, scale: float) -> Values:
     angles = step.positions[:, None, None] * floats(node.weight)
     pairs = np.arange(angles.shape[-1])
     first, second = (pairs, pairs + len(pairs)) if split_halves else (2 * pairs, 2 * pairs + 1)
     heads = x.reshape(len(x), -1, head_dim).copy()
-    turned = (heads[..., first] + 1j * heads[..., second]) * np.exp(1j * angles)
+    turned = (heads[..., first] + 1j * heads[..., second]) * np.exp(1j * angles) * scale
     heads[..., first], heads[..., second] = turned.real, turned.imag
     return heads.reshape(x.shape)
 
 
-def attention(node: Node, step: Step, q: Values, k: Values, v: Values, *, head_dim: int, scale: float) -> Values:
-    new = np.stack([k, v]).reshape(2, len(k), -1, head_dim)
-    past = step.cache.get(node, new)[:, : step.positions[0]]
-    keys, values = step.cache[node] = np.concatenate([past, new], axis=1)
+def attention(
+    node: Node,
+    step: Step,
+    q: Values,
+    *kv: Values,
+    head_dim: int,
+    scale: float,
+    window: int,
+    cap: float,
+    keeper: Node | None = None,
+) -> Values:
+    """Causal, over the last `window` positions if that is set. A head's sink is a score with no value."""
+    if kv:
+        new = np.stack(kv).reshape(2, len(q), -1, head_dim).swapaxes(1, 2)
+        step.cache[node] = np.concatenate([step.cache.get(node, new)[:, :, : step.positions[0]], new], axis=2)
+    keys, values = step.cache[keeper or node]  # [KV head, position, dimension]
+    sinks = floats(node.weight).reshape(len(keys), -1, 1) if node.weight else -np.inf
     result = np.empty_like(q)
     for row, position in enumerate(step.positions):
-        queries = q[row].reshape(keys.shape[1], -1, head_dim)  # [KV head, query head that shares it, dimension]
-        scores = queries @ keys[: position + 1].transpose(1, 2, 0) * scale
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        result[row] = (
-            weights / weights.sum(axis=-1, keepdims=True) @ values[: position + 1].transpose(1, 0, 2)
-        ).ravel()
+        seen = np.s_[:, max(position + 1 - window, 0) if window else 0 : position + 1]
+        scores = soft_cap(q[row].reshape(len(keys), -1, head_dim) @ keys[seen].swapaxes(1, 2) * scale, cap)
+        peaks = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
+        weights = np.exp(scores - peaks)
+        result[row] = (weights @ values[seen] / (weights.sum(axis=-1, keepdims=True) + np.exp(sinks - peaks))).ravel()
     return result
 
 
-def glu(node: Node, step: Step, gate: Values, up: Values) -> Values:
-    return np.multiply(gate / (1 + np.exp(-gate)), up)
+def glu(node: Node, step: Step, gate: Values, up: Values, *, activation: str) -> Values:
+    """The gate may be a single column."""
+    if activation == "clamped_silu":
+        gate = np.minimum(gate, 7)
+        return gate * sigmoid(1.702 * gate) * (np.clip(up, -7, 7) + 1)
+    if activation == "gelu":
+        return gate * sigmoid(math.sqrt(8 / math.pi) * (gate + 0.044715 * gate**3)) * up
+    return (gate if activation == "silu" else 1) * sigmoid(gate) * up
 
 
-def add(node: Node, step: Step, a: Values, b: Values) -> Values:
-    return a + b
+def add(node: Node, step: Step, a: Values, b: Values, *, scale: float) -> Values:
+    return (a + b) * scale
 
 
-def scale(node: Node, step: Step, x: Values, *, scale: float) -> Values:
-    return x * scale
+def scale(node: Node, step: Step, x: Values, *, scale: float, cap: float) -> Values:
+    return soft_cap(x * scale, cap)
 
 
-_DEFINITIONS: list[Callable[..., Values]] = [embed, norm, linear, rope, attention, glu, add, scale]
+def slice(node: Node, step: Step, x: Values, *, first: int) -> Values:
+    return x[:, first : first + node.width]
+
+
+def route(node: Node, step: Step, logits: Values) -> Values:
+    """The numbers of the best experts, then the softmax of their logits, times each one's gain."""
+    chosen = np.argsort(-logits, axis=1, kind="stable")[:, : node.width // 2]
+    weights = np.exp(np.take_along_axis(logits, chosen, axis=1) - logits.max(axis=1, keepdims=True))
+    gains = floats(node.weight)[chosen] if node.weight else 1
+    return np.hstack([chosen, weights / weights.sum(axis=1, keepdims=True) * gains])
+
+
+def experts(node: Node, step: Step, x: Values, routes: Values) -> Values:
+    """A row from each chosen expert. `x` has one row for all of them, or one for each."""
+    assert node.weight is not None
+    chosen = np.nan_to_num(routes[:, : routes.shape[1] // 2]).astype(int)
+    _, rows, columns = node.weight.shape
+    inputs, result = (
+        np.broadcast_to(x.reshape(len(x), -1, columns), (*chosen.shape, columns)),
+        np.empty((*chosen.shape, rows)),
+    )
+    for expert in np.unique(chosen):
+        bias = floats(node.bias, expert) if node.bias else 0
+        result[chosen == expert] = (
+            project(inputs[chosen == expert], Weight(node.weight.type, node.weight.blocks[expert])) + bias
+        )
+    return result.reshape(len(x), -1)
+
+
+def mix(node: Node, step: Step, rows: Values, routes: Values) -> Values:
+    return (routes[:, None, routes.shape[1] // 2 :] @ rows.reshape(len(rows), -1, node.width))[:, 0]
+
+
+def conv(node: Node, step: Step, x: Values) -> Values:
+    """Each column's causal convolution, then SiLU."""
+    taps = floats(node.weight).reshape(-1, node.width)
+    history = np.vstack([step.cache[node] if step.positions[0] else np.zeros_like(taps[1:]), x])
+    step.cache[node] = history[len(x) :]
+    sums: Values = np.sum([history[age : age + len(x)] * tap for age, tap in enumerate(taps)], axis=0)
+    return sums * sigmoid(sums)
+
+
+def delta(
+    node: Node, step: Step, qkv: Values, times: Values, rates: Values, *, head_dim: int, epsilon: float
+) -> Values:
+    """The gated delta rule: each head's matrix decays, then learns to give the value for the key.
+
+    Value head h uses query and key head h modulo their number.
+    """
+    heads = node.width // head_dim
+    state = step.cache[node] if step.positions[0] else np.zeros((heads, head_dim, head_dim))
+    decays = np.exp(floats(node.weight) * np.logaddexp(0, times + floats(node.bias)))
+    result = np.empty((len(qkv), heads, head_dim))
+    for row, x in enumerate(qkv):
+        directions = x[: -node.width].reshape(2, -1, 1, head_dim)
+        directions = directions / np.sqrt(np.sum(directions**2, axis=-1, keepdims=True) + epsilon)
+        query, key = directions[:, np.arange(heads) % directions.shape[1]]
+        state = state * decays[row, :, None, None]
+        change = (x[-node.width :].reshape(heads, 1, head_dim) - key @ state) * sigmoid(rates[row])[:, None, None]
+        state = state + key.swapaxes(1, 2) @ change
+        result[row] = (query @ state)[:, 0] / math.sqrt(head_dim)
+    step.cache[node] = state
+    return result.reshape(len(qkv), -1)
+
+
+_DEFINITIONS: list[Callable[..., Values]] = [
+    embed,
+    norm,
+    linear,
+    rope,
+    attention,
+    glu,
+    add,
+    scale,
+    slice,
+    route,
+    experts,
+    mix,
+    conv,
+    delta,
+]
 OPS = {definition.__name__: definition for definition in _DEFINITIONS}
+
+
+def _in_range(values: Values) -> Values:
+    """What float32 can't hold becomes NaN, which no later op can turn back into a number."""
+    return np.where(np.abs(values) <= np.finfo(np.float32).max, values, np.nan)
 
 
 class Interpreter:
@@ -111,10 +233,9 @@ class Interpreter:
         results = {}
         for index, node in enumerate(self._nodes):
             value = OPS[node.op](node, step, *(values[source] for source in node.inputs), **node.attributes)
-            narrow = value.astype(np.float32)
-            values[node] = np.where(np.isinf(narrow), narrow, value)  # a node's value has the range of float32
+            values[node] = _in_range(value)
             if exported[index]:
-                results[index] = narrow
+                results[index] = value.astype(np.float32)
             for source in node.inputs:
                 if self._last_reader[source] is node:
                     values.pop(source, None)

@@ -102,6 +102,10 @@ class Runtime:
             self._engine.generate(tuple(sequences), eos, seconds)
             return [sequence.tokens(start) for sequence, start in zip(sequences, starts, strict=True)]
 
+    def logprobs(self, sequence: _engine.Sequence) -> Floats:
+        with self._lock:
+            return sequence.logprobs(0)
+
     def profile(self, work: Callable[[], object]) -> dict[str, float]:
         """The seconds that `work` spends in each fused kernel, by the name of the kernel's main node."""
         seconds = np.zeros(3 * len(self.graph.nodes))

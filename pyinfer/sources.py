@@ -11,6 +11,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from .errors import InputError, ModelError
+from .gguf_file import shard_names
+from .making import convert
+from .making.mixes import QUANTS
 from .progress import is_watched
 
 HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?")
@@ -23,24 +26,29 @@ def cache_folder() -> Path:
     return Path(os.environ.get("PYINFER_CACHE") or default)
 
 
-def find_gguf(source: str | os.PathLike[str]) -> Path:
+def locate(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
+    """A file or a checkpoint's folder on this machine, and the quantization that was asked for, if any."""
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a model is named by a path or a hub name, not by {type(source).__name__}")
     path = Path(source).expanduser()
     name = HUB_NAME.fullmatch(source) if isinstance(source, str) else None
     # What looks like a local file never goes to the network, even if it isn't there.
     if name and not path.exists() and not name["repo"].endswith(".gguf"):
-        path = _download(name["repo"], name["quant"])
-    return _converted(path) if path.is_dir() else path
+        return _download(name["repo"], name["quant"]), name["quant"] and name["quant"].upper()
+    return path, None
+
+
+def find_gguf(source: str | os.PathLike[str]) -> Path:
+    path, quant = locate(source)
+    return _converted(path, quant) if path.is_dir() else path
 
 
 def _is_checkpoint_file(name: str) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in CHECKPOINT_FILES) and "/" not in name
 
 
-def _converted(folder: Path) -> Path:
+def _converted(folder: Path, quant: str | None) -> Path:
     """Converts a checkpoint once. The cached file's name changes with any of the checkpoint's files."""
-    from .making import convert
 
     def digest(value: object) -> str:
         return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
@@ -51,11 +59,11 @@ def _converted(folder: Path) -> Path:
             for path in sorted(folder.iterdir())
             if _is_checkpoint_file(path.name)
         ]
-        stem = digest(folder.resolve())
+        stem = digest([folder.resolve(), quant])
         path = cache_folder() / "converted" / f"{stem}-{digest([convert.VERSION, files])}.gguf"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            convert.convert(folder, path)
+            convert.convert(folder, path, quant)
             for outdated in set(path.parent.glob(f"{stem}-*.gguf")) - {path}:
                 outdated.unlink(missing_ok=True)
     except OSError as error:
@@ -65,22 +73,26 @@ def _converted(folder: Path) -> Path:
 
 def choose_files(repo: str, files: list[str], quant: str | None) -> list[str]:
     """The files to fetch: one GGUF model, or else the checkpoint."""
-    ggufs = sorted(name for name in files if name.endswith(".gguf") and "mmproj" not in name.lower())
+    ggufs = sorted(name for name in files if name.endswith(".gguf") and not re.search("mmproj|imatrix", name.lower()))
     checkpoint = [name for name in files if _is_checkpoint_file(name)]
-    if not ggufs and not quant and any(name.endswith(".safetensors") for name in checkpoint):
+    if (
+        not ggufs
+        and (not quant or quant.upper() in QUANTS)
+        and any(name.endswith(".safetensors") for name in checkpoint)
+    ):
         return checkpoint
     for wanted in [quant] if quant else PREFERRED_QUANTS:
         ending = re.compile(
             rf"(^|[-._/]){re.escape(wanted.removesuffix('.gguf'))}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE
         )
         if matching := [name for name in ggufs if ending.search(name)]:
-            return [min(matching, key=len)]
-    if len(ggufs) == 1 and not quant:
+            return shard_names(min(matching, key=len))
+    if ggufs and ggufs == shard_names(ggufs[0]) and not quant:
         return ggufs
     offered = (
         f"name one of these after a colon: {', '.join(PurePosixPath(name).name for name in ggufs)}"
         if ggufs
-        else "it has no GGUF files"
+        else f"a checkpoint with safetensors converts to {', '.join(QUANTS)}"
     )
     raise ModelError(f"{repo} has no {quant or 'default'} model; {offered}")
 

@@ -13,7 +13,7 @@ const float LOWEST = -3e38;
 shared float merged_sums[SUBGROUPS * BLOCK_HEADS * HEAD_DIM];
 shared vec2 merged_softmax[SUBGROUPS * BLOCK_HEADS];
 
-float queries[BLOCK_HEADS][CHUNKS * 8], sums[BLOCK_HEADS][CHUNKS * 8];
+float queries[BLOCK_HEADS][MAX_CHUNKS * 8], sums[BLOCK_HEADS][CHUNKS * 8];
 float peaks[BLOCK_HEADS], totals[BLOCK_HEADS];
 
 float element(uvec4 halves[MAX_CHUNKS], uint i) { return unpackHalf2x16(halves[i / 8][i / 2 % 4])[i % 2]; }
@@ -21,25 +21,25 @@ float element(uvec4 halves[MAX_CHUNKS], uint i) { return unpackHalf2x16(halves[i
 float score(uint h, Entry entry) {
     float sum = 0;
     UNROLLED(i, CHUNKS * 8) sum += queries[h][i] * element(entry.key, i);
-    [[unroll]] for (uint distance = 1; distance < TEAM; distance *= 2) sum += subgroupShuffleXor(sum, distance);
-    sum *= entry.scales.x * args.scale;
-    return is_finite(sum) ? sum : not_a_number(); // an overflow to -infinity must not pass for a weight of 0
+    return to_score(team_sum(sum) * entry.scales.x);
 }
 
-// Takes in the first `count` entries. A count of 0 changes nothing.
-void take_in(Entry entries[BATCH], uint count) {
+// Takes in the entries for the positions from `first` on, as far as they lie in [begin, end).
+void take_in(Entry entries[BATCH], uint first, uint begin, uint end) {
+    bool seen[BATCH];
+    UNROLLED(b, BATCH) seen[b] = first + b >= begin && first + b < end;
     UNROLLED(h, BLOCK_HEADS) {
         float scores[BATCH], peak = peaks[h];
         UNROLLED(b, BATCH) {
             scores[b] = score(h, entries[b]);
-            if (b < count && scores[b] > peak) peak = scores[b];
+            if (seen[b] && scores[b] > peak) peak = scores[b];
         }
         float decay = exp(peaks[h] - peak);
         peaks[h] = peak;
         totals[h] *= decay;
         UNROLLED(i, CHUNKS * 8) sums[h][i] *= decay;
         UNROLLED(b, BATCH) {
-            if (b >= count) continue;
+            if (!seen[b]) continue;
             float weight = exp(scores[b] - peak);
             totals[h] += weight;
             weight *= entries[b].scales.y;
@@ -53,21 +53,21 @@ void merge_teams() {
     uint thread = gl_LocalInvocationIndex;
     UNROLLED(h, BLOCK_HEADS) {
         float peak = peaks[h];
-        [[unroll]] for (uint distance = TEAM; distance < SUBGROUP; distance *= 2) peak = max(peak, subgroupShuffleXor(peak, distance));
+        DOUBLING(distance, TEAM, SUBGROUP) peak = max(peak, subgroupShuffleXor(peak, distance));
         float decay = exp(peaks[h] - peak), total = totals[h] * decay;
-        [[unroll]] for (uint distance = TEAM; distance < SUBGROUP; distance *= 2) total += subgroupShuffleXor(total, distance);
+        DOUBLING(distance, TEAM, SUBGROUP) total += subgroupShuffleXor(total, distance);
         uint at = thread / SUBGROUP * BLOCK_HEADS + h;
         if (thread % SUBGROUP == 0) merged_softmax[at] = vec2(peak, total);
         UNROLLED(i, CHUNKS * 8) {
             float sum = sums[h][i] * decay;
-            [[unroll]] for (uint distance = TEAM; distance < SUBGROUP; distance *= 2) sum += subgroupShuffleXor(sum, distance);
+            DOUBLING(distance, TEAM, SUBGROUP) sum += subgroupShuffleXor(sum, distance);
             if (thread % SUBGROUP < TEAM && in_head(i / 8)) merged_sums[at * HEAD_DIM + vector_of(i / 8) * 8 + i % 8] = sum;
         }
     }
     barrier();
 }
 
-void finish(uint row, uint first_head, uint index) {
+void store_column(uint row, uint first_head, uint index) {
     bool stores = index < BLOCK_HEADS * HEAD_DIM;
     uint h = index / HEAD_DIM, column = first_head * HEAD_DIM + index;
     float peak = LOWEST, total = 0, sum = 0, gain = 0;
@@ -96,13 +96,11 @@ void main() {
     uint row = gl_WorkGroupID.y, first_head = gl_WorkGroupID.x * BLOCK_HEADS, kv_head = first_head / (HEADS / KV_HEADS);
     uint team = gl_LocalInvocationIndex / TEAM, position = position_of(row);
     UNROLLED(h, BLOCK_HEADS) {
-        uint head = (row * HEADS + first_head + h) * HEAD_DIM;
-        UNROLLED(i, CHUNKS * 8) {
-            queries[h][i] = in_head(i / 8) ? rotated(args.queries, head, vector_of(i / 8) * 8 + i % 8, args.rotations, row) : 0;
-            sums[h][i] = 0;
-        }
-        peaks[h] = LOWEST;
-        totals[h] = 0;
+        load_head(0, row, first_head + h, queries[h]);
+        UNROLLED(i, CHUNKS * 8) sums[h][i] = 0;
+        bool has_sink = GAINS != 0 && team == 0 && gl_WorkGroupID.z == 0; // a score with no value
+        peaks[h] = has_sink ? Floats(args.sinks).at[first_head + h] : LOWEST;
+        totals[h] = has_sink ? unless_bad(peaks[h], 1) : 0;
     }
 
     // No workgroup reads the token's own entry from the cache in the step that writes it.
@@ -110,21 +108,23 @@ void main() {
     if (WRITES_CACHE != 0 && gl_WorkGroupID.z == 0 && team >= TEAMS - SUBGROUP / TEAM) {
         entries[0] = make_entry(row, kv_head);
         UNROLLED(b, BATCH) entries[b] = entries[0];
-        take_in(entries, team == TEAMS - 1 ? 1 : 0);
+        take_in(entries, 0, 0, team == TEAMS - 1 ? 1 : 0);
         if (team == TEAMS - 1 && first_head % (HEADS / KV_HEADS) == 0)
             store_entry(find_head(row, position, kv_head), position % PI_PAGE_TOKENS, entries[0]);
     }
-    uint begin = gl_WorkGroupID.z * args.span, end = min(begin + args.span, position + 1 - WRITES_CACHE);
-    for (uint start = begin; start < end; start += TEAMS * BATCH) {
+    const uint STRIDE = TEAMS * BATCH;
+    uint begin = window_start(position), span_start = begin / STRIDE * STRIDE + gl_WorkGroupID.z * args.span;
+    uint end = min(span_start + args.span, position + 1 - WRITES_CACHE);
+    for (uint start = span_start; start < end; start += STRIDE) {
         Address head = find_head(row, start, kv_head);
         uint first = start + team * BATCH;
         UNROLLED(b, BATCH) entries[b] = load_entry(head, min(first + b, end - 1) % PI_PAGE_TOKENS);
-        take_in(entries, end - min(first, end));
+        take_in(entries, first, begin, end);
     }
 
     merge_teams();
     UNROLLED(pass, CEIL_DIV(BLOCK_HEADS * HEAD_DIM, THREADS)) {
         if (pass > 0) barrier();
-        finish(row, first_head, pass * THREADS + gl_LocalInvocationIndex);
+        store_column(row, first_head, pass * THREADS + gl_LocalInvocationIndex);
     }
 }

@@ -2,13 +2,13 @@
 //   keys and values   halves [2][position][HEAD_DIM]
 //   their scales      vec2 [position]
 // A team of threads holds a head, each thread eight dimensions at a time.
-#extension GL_KHR_shader_subgroup_shuffle : require
+#include "teams.glsl"
 
 layout(push_constant) uniform Push { AttentionArguments args; };
 
 const uint HEAD_VECTORS = HEAD_DIM / 8;
 const uint CHUNKS = CEIL_DIV(HEAD_VECTORS, TEAM); // vectors for each thread
-const uint MAX_CHUNKS = 8;                        // GLSL copies no array whose size is specialized
+const uint MAX_CHUNKS = 16;                       // GLSL copies no array whose size is specialized
 const uint VALUES_AT = PI_PAGE_TOKENS * HEAD_VECTORS, SCALES_AT = 4 * VALUES_AT; // in uvec4, and in vec2
 
 struct Entry {
@@ -18,8 +18,11 @@ struct Entry {
 
 uint position_of(uint row) { return Words4(args.rows).at[row].y; }
 
+// The first position that a query sees.
+uint window_start(uint position) { return WINDOW != 0 && position >= WINDOW ? position + 1 - WINDOW : 0; }
+
 Address find_head(uint row, uint position, uint kv_head) {
-    Address page = Words2(args.pages).at[Words4(args.rows).at[row].w + position / PI_PAGE_TOKENS];
+    Address page = find_page(args.rows, args.pages, row, position / PI_PAGE_TOKENS, WINDOW != 0 ? PI_PAGE_WINDOW : PI_PAGE_FULL);
     return advance(page, args.layer_offset / 16 + kv_head * (2 * VALUES_AT + PI_PAGE_TOKENS / 2), 16);
 }
 
@@ -32,20 +35,36 @@ bool in_head(uint c) { return HEAD_VECTORS % TEAM == 0 || vector_of(c) < HEAD_VE
 float to_scaled_halves(float x[MAX_CHUNKS * 8], out uvec4 halves[MAX_CHUNKS]) {
     uint largest = 0;
     UNROLLED(i, CHUNKS * 8) largest = max(largest, magnitude_bits(x[i]));
-    [[unroll]] for (uint distance = 1; distance < TEAM; distance *= 2) largest = max(largest, subgroupShuffleXor(largest, distance));
+    DOUBLING(distance, 1, TEAM) largest = max(largest, subgroupShuffleXor(largest, distance));
     UNROLLED(i, CHUNKS * 4)
         halves[i / 4][i % 4] = largest < INFINITY_BITS ? packHalf2x16(vec2(x[2 * i], x[2 * i + 1]) * half_gain(largest)) : 0;
     return undo_half_gain(largest);
 }
 
-Entry make_entry(uint row, uint kv_head) {
-    uint head = (row * KV_HEADS + kv_head) * HEAD_DIM;
-    float key[MAX_CHUNKS * 8], value[MAX_CHUNKS * 8];
+// This thread's part of a head of input `which` (queries, keys or values), after the ops fused into the stage.
+void load_head(uint which, uint row, uint head, out float x[MAX_CHUNKS * 8]) {
+    Floats source = Floats(advance(args.inputs[which], row * (which == 0 ? HEADS : KV_HEADS) + head, HEAD_DIM * 4));
+    bool normalizes = (NORM >> which & 1) != 0;
+    float squares = 0;
     UNROLLED(i, CHUNKS * 8) {
-        uint d = vector_of(i / 8) * 8 + i % 8;
-        key[i] = in_head(i / 8) ? rotated(args.keys, head, d, args.rotations, row) : 0;
-        value[i] = in_head(i / 8) ? Floats(args.values).at[head + d] : 0;
+        uint d = in_head(i / 8) ? vector_of(i / 8) * 8 + i % 8 : 0;
+        vec2 pair = vec2(source.at[d], source.at[rope_partner(d)]);
+        if (in_head(i / 8)) squares += pair.x * pair.x;
+        if (normalizes && which < 2) pair *= vec2(Floats(args.gains[which % 2]).at[d], Floats(args.gains[which % 2]).at[rope_partner(d)]);
+        x[i] = !in_head(i / 8) ? 0 : which < 2 ? rotate(pair.x, pair.y, d, args.rotations, row) : pair.x;
     }
+    if (!normalizes) return;
+    float factor = norm_factor(team_sum(squares), HEAD_DIM);
+    UNROLLED(i, CHUNKS * 8) x[i] *= factor;
+}
+
+// A score from a dot product. An overflow to -infinity must not pass for a weight of 0.
+float to_score(float product) { return unless_bad(product, soft_cap(product * SCALE)); }
+
+Entry make_entry(uint row, uint kv_head) {
+    float key[MAX_CHUNKS * 8], value[MAX_CHUNKS * 8];
+    load_head(1, row, kv_head, key);
+    load_head(2, row, kv_head, value);
     Entry entry;
     entry.scales = vec2(to_scaled_halves(key, entry.key), to_scaled_halves(value, entry.value));
     return entry;

@@ -51,19 +51,55 @@ float undo_half_gain(uint largest_bits) {
     return largest_bits < INFINITY_BITS ? uintBitsToFloat((max(largest_bits >> 23, 30) - 14) << 23) : not_a_number();
 }
 
-// 1 / infinity would hide an overflow.
-float norm_factor(float squares, float epsilon) {
-    return is_finite(squares) ? inversesqrt(squares / float(COLUMNS) + epsilon) : not_a_number();
+#define EPSILON uintBitsToFloat(EPSILON_BITS)
+#define SCALE uintBitsToFloat(SCALE_BITS)
+#define CAP uintBitsToFloat(CAP_BITS)
+
+// Turns infinities into NaN, ahead of a function that would level them off. `source` is what `x` was made from.
+float unless_bad(float source, float x) { return is_finite(source) ? x : not_a_number(); }
+
+float inverse_root(float x) { return unless_bad(x, inversesqrt(x)); }
+
+float norm_factor(float squares, uint count) { return inverse_root(squares / float(count) + EPSILON); }
+
+float sigmoid(float x) { return 1 / (1 + exp(min(-x, 80))); }
+
+// CAP * tanh(x / CAP), if there is a cap. Near zero a series takes over, where the quotient would lose its digits.
+float soft_cap(float x) {
+    if (CAP_BITS == 0) return x;
+    float y = x / CAP, square = y * y;
+    float series = y * (1 + square * (-1 / 3.0 + square * (2 / 15.0 + square * (-17 / 315.0))));
+    return unless_bad(x, (square < 0.04 ? series : 2 * sigmoid(2 * y) - 1) * CAP);
 }
 
-float silu_gate(float gate, float up) { return gate / (1 + exp(min(-gate, 80))) * up; }
+float gated(float gate, float up) {
+    if (ACTIVATION == PI_SILU) return gate * sigmoid(gate) * up;
+    if (ACTIVATION == PI_GELU) return gate * sigmoid(1.59576912 * (gate + 0.044715 * gate * gate * gate)) * up;
+    if (ACTIVATION == PI_SIGMOID) return unless_bad(gate, sigmoid(gate) * up);
+    float clamped = min(gate, 7);
+    return unless_bad(gate, unless_bad(up, clamped * sigmoid(1.702 * clamped) * (clamp(up, -7, 7) + 1)));
+}
 
-// Element `i` of the head that starts at float `head` of `x`, after RoPE.
-float rotated(Address x, uint head, uint i, Rotations rotations, uint row) {
-    float value = Floats(x).at[head + i];
+// The element-wise ops, as nodes of their own or as the tail of another. A glu's `other` is its gate.
+float finish(uint op, float x, float other, float scale) {
+    if (op == PI_OP_GLU) return gated(other, x);
+    if (op == PI_OP_ADD) return (x + other) * scale;
+    return op == PI_OP_SCALE ? soft_cap(x * scale) : x;
+}
+
+// The element that RoPE turns element `i` of a head with; itself, if it stays as it is.
+uint rope_partner(uint i) {
+    return i >= 2 * ROPE_PAIRS ? i : SPLIT_HALVES == 0 ? i ^ 1 : i < ROPE_PAIRS ? i + ROPE_PAIRS : i - ROPE_PAIRS;
+}
+
+float rotate(float value, float partner_value, uint i, Address rotations, uint row) {
     if (i >= 2 * ROPE_PAIRS) return value;
-    bool second = SPLIT_HALVES != 0 ? i >= ROPE_PAIRS : (i & 1) != 0;
-    uint partner = SPLIT_HALVES != 0 ? (second ? i - ROPE_PAIRS : i + ROPE_PAIRS) : i ^ 1;
-    vec2 angle = Floats2(rotations.angles).at[row * rotations.stride + (SPLIT_HALVES != 0 ? min(i, partner) : i / 2)];
-    return value * angle.x + Floats(x).at[head + partner] * (second ? angle.y : -angle.y);
+    uint partner = rope_partner(i);
+    vec2 angle = Floats2(rotations).at[row * ROTATIONS + (SPLIT_HALVES != 0 ? min(i, partner) : i / 2)];
+    return value * angle.x + partner_value * (partner < i ? angle.y : -angle.y);
+}
+
+// A row of the step is a pi_row: {token, position, sequence, first page}.
+Address find_page(Address rows, Address pages, uint row, uint page, uint kind) {
+    return Words2(pages).at[Words4(rows).at[row].w + page * PI_PAGE_KINDS + kind];
 }

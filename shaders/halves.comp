@@ -17,7 +17,7 @@ vec4 load_quad(Address base, uint first, uint quad) {
     return x;
 }
 
-vec4 gains(uint quad) { return NORM != 0 ? load_quad(args.next.gains, 0, quad) : vec4(1); }
+vec4 gains(uint quad) { return NORM == NORM_WITH_GAINS ? load_quad(args.next.gains, 0, quad) : vec4(1); }
 
 void main() {
     uint token = gl_WorkGroupID.x, largest = 0;
@@ -28,7 +28,7 @@ void main() {
         UNROLLED(i, 4) largest = max(largest, magnitude_bits(gained[i]));
     }
     largest = workgroup_max(largest);
-    float factor = NORM != 0 ? norm_factor(workgroup_sum(squares), args.number) : 1;
+    float factor = NORM != 0 ? norm_factor(workgroup_sum(squares), COLUMNS) : 1;
     if (gl_LocalInvocationIndex == 0) OutFloats(args.next.operand).at[token] = factor * undo_half_gain(largest);
     for (uint quad = gl_LocalInvocationIndex; quad < QUADS; quad += THREADS) {
         vec4 x = load_quad(args.inputs[0], token * COLUMNS, quad) * gains(quad) * half_gain(largest);

@@ -3,10 +3,14 @@
 #define PI_INTERFACE_H
 
 /* A matrix is stored in tiles of TILE_ROWS rows, so that neighbouring threads read neighbouring rows.
- * A float tile is uvec4 [group][bits / 4][row]. A quantized tile has three planes, over units of four groups:
- *   codes  uvec4 [unit][bits][row]   below 8 bits, a vector of nibbles for each group, then the high bits
- *   scales uvec2 [unit][row]         16 bits for each group: a half, or the two inner bytes of a PI_NESTED family
- *   outer  uint  [block][row]        PI_NESTED only: the block's scale and minimum, as halves */
+ * Each expert's matrix starts a new tile. A float tile is uvec4 [group][bits / 4][row].
+ * A quantized tile has three planes, over units of four groups:
+ *   codes  uvec4 [unit][bits][row]   the four groups' words of low bits, then their words of high bits
+ *   scales [unit][row][group]        SCALE_BYTES each: the group's inner bytes, or else its halves
+ *   outer  uint  [block][row]        PI_NESTED only: the block's scale and minimum, as halves
+ * The float before the first tile is the power of two that brings the weights into the range of halves. */
+#define SCALE_BYTES(family) (PI_INNER_BYTES(family) != 0 ? PI_INNER_BYTES(family) : PI_OUTER_BYTES(family))
+#define UNIT_BYTES(family) (((family) & PI_BITS) * 16 + SCALE_BYTES(family) * 4 + (((family) & PI_NESTED) != 0 ? 2 : 0))
 #define TILE_ROWS 32
 #define UNIT_GROUPS 4
 
@@ -19,81 +23,96 @@
 #define OPERAND_GROUP_BYTES 176
 
 /* The operand of a matrix product: a float factor for each token, then halves [token][column, padded to units]. */
-#define FACTOR_BYTES 2048
+#define FACTOR_BYTES 32768
 
-/* Specialization constants. A shader uses those that concern it. */
+/* Slots sorted by expert, for a matrix product: uvec4 {expert, first place, slots, 0} for each workgroup's share, and
+ * from this byte on, the slot at each place. */
+#define ORDER_AT 32768
+
+#define NORM_PLAIN 1
+#define NORM_WITH_GAINS 2
+
+/* Specialization constants. A shader uses those that concern it. Those named _BITS hold a float. */
 #define SHADER_CONSTANTS(X)                                                                                            \
     X(0, THREADS)                                                                                                      \
     X(1, SUBGROUP) /* no subgroup is smaller */                                                                        \
-    X(2, OP)       /* a linear's tail, or PI_OP_LINEAR for none */                                                     \
-    X(3, COLUMNS)  /* of the input */                                                                                  \
-    X(4, FAMILY_0)                                                                                                     \
-    X(5, FAMILY_1)                                                                                                     \
-    X(6, FAMILY_2)                                                                                                     \
-    X(7, WIDTH_0)                                                                                                      \
-    X(8, WIDTH_1)                                                                                                      \
-    X(9, WIDTH_2)                                                                                                      \
-    X(10, BIASES)      /* a bit for each segment */                                                                    \
-    X(11, NORM)        /* whether the input is to be normalized */                                                     \
-    X(12, NEXT_FORMS)  /* the forms in which to write the next mat-vec's operand */                                    \
-    X(13, NEXT_NORM)   /* whether that operand has gains */                                                            \
-    X(14, TOKENS)      /* for each workgroup */                                                                        \
-    X(15, BLOCK_ROWS)  /* matrix rows for each workgroup */                                                            \
-    X(16, DEPTH)       /* columns in shared memory at a time */                                                        \
-    X(17, PART_TOKENS) /* a subgroup's part of the workgroup's results */                                              \
-    X(18, PART_ROWS)                                                                                                   \
-    X(19, MATRIX_M) /* the shape of a cooperative matrix product */                                                    \
-    X(20, MATRIX_N)                                                                                                    \
-    X(21, MATRIX_K)                                                                                                    \
-    X(22, HEAD_DIM)                                                                                                    \
-    X(23, HEADS)                                                                                                       \
-    X(24, KV_HEADS)                                                                                                    \
-    X(25, BLOCK_HEADS) /* query heads for each workgroup */                                                            \
-    X(26, TEAM)        /* threads that share a head: a power of two, at most SUBGROUP */                               \
-    X(27, ROPE_PAIRS)                                                                                                  \
-    X(28, SPLIT_HALVES)                                                                                                \
-    X(29, WRITES_CACHE) /* attention also stores the token's own key and value */                                      \
-    X(30, PARTIAL)      /* attention covers a span of positions, to be merged with the others */
+    X(2, OP)                                                                                                           \
+    X(3, TAIL) /* the op that is fused behind, or 0 */                                                                 \
+    X(4, ACTIVATION)                                                                                                   \
+    X(5, EPSILON_BITS)                                                                                                 \
+    X(6, SCALE_BITS)                                                                                                   \
+    X(7, CAP_BITS)                                                                                                     \
+    X(8, COLUMNS) /* of a row of the input, or of the result if the op has no matrix */                                \
+    X(9, FAMILY_0)                                                                                                     \
+    X(10, FAMILY_1)                                                                                                    \
+    X(11, FAMILY_2)                                                                                                    \
+    X(12, WIDTH_0) /* a matrix's rows; in other ops, an input's columns */                                             \
+    X(13, WIDTH_1)                                                                                                     \
+    X(14, WIDTH_2)                                                                                                     \
+    X(15, BIASES)     /* a bit for each segment */                                                                     \
+    X(16, NORM)       /* how the input is normalized; for attention, a bit for each input */                           \
+    X(17, GAINS)      /* how many the op's own vector has, or 0 */                                                     \
+    X(18, NEXT_FORMS) /* the forms in which to write the next mat-vec's operand */                                     \
+    X(19, NEXT_NORM)                                                                                                   \
+    X(20, EXPERTS)     /* or 0 */                                                                                      \
+    X(21, SLOTS)       /* experts for each token */                                                                    \
+    X(22, SHARING)     /* slots for each row of the input */                                                           \
+    X(23, TOKENS)      /* for each workgroup */                                                                        \
+    X(24, BLOCK_ROWS)  /* matrix rows for each workgroup */                                                            \
+    X(25, DEPTH)       /* columns or positions in shared memory at a time */                                           \
+    X(26, PART_TOKENS) /* a subgroup's part of the workgroup's results */                                              \
+    X(27, PART_ROWS)                                                                                                   \
+    X(28, MATRIX_M) /* the shape of a cooperative matrix product */                                                    \
+    X(29, MATRIX_N)                                                                                                    \
+    X(30, MATRIX_K)                                                                                                    \
+    X(31, HEAD_DIM)                                                                                                    \
+    X(32, HEADS)                                                                                                       \
+    X(33, KV_HEADS)                                                                                                    \
+    X(34, BLOCK_HEADS) /* query heads for each workgroup */                                                            \
+    X(35, TEAM)        /* threads that share a head, a power of two up to SUBGROUP */                                  \
+    X(36, WINDOW)                                                                                                      \
+    X(37, ROTATIONS) /* pairs of floats for each token in the step's table */                                          \
+    X(38, ROPE_PAIRS)                                                                                                  \
+    X(39, SPLIT_HALVES)                                                                                                \
+    X(40, WRITES_CACHE) /* attention also stores the token's own key and value */                                      \
+    X(41, PARTIAL)      /* attention covers a span of positions, to be merged with the others */
 
 /* Where a kernel writes the operand of the mat-vec that follows it. */
 struct NextOperand {
     Address operand, gains;
 };
 
-struct Rotations {
-    Address angles;
-    uint stride, unused;
-};
-
 #ifdef __STDC__
 typedef struct NextOperand NextOperand;
-typedef struct Rotations Rotations;
 #endif
 
 /* Push constants, of at most the 128 bytes that every device takes. */
 
 struct RowArguments {
-    Address inputs[2], result, weight, rows;
+    Address inputs[3], result, weight, rows, rotations;
     NextOperand next;
-    Rotations rotations;
-    uint count;
-    float number; /* an epsilon or a scale */
+    uint count, first;
+    float scale, tail_scale;
 };
 
 struct LinearArguments {
-    Address weights[3], biases[3], results[3], operand, residual;
+    Address weights[3], biases[3], results[3], operand;
+    Address second; /* the residual, or the routes */
+    Address sorted;
     NextOperand next;
     uint count;
-    float epsilon, scale;
-    float half_gains[3]; /* powers of two that bring each matrix into the range of halves */
+    float scales[3];
 };
 
 struct AttentionArguments {
-    Address queries, keys, values, result, partials, rows, pages;
+    Address inputs[3], gains[2], sinks, result, partials, rows, runs, pages, rotations;
     NextOperand next;
-    Rotations rotations;
     uint count, layer_offset, span, spans;
-    float scale;
+};
+
+struct RecurrentArguments {
+    Address inputs[3], weight, bias, result, rows, runs, pages;
+    uint layer_offset, unused;
 };
 
 #endif

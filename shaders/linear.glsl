@@ -1,9 +1,10 @@
 // What the mat-vec and the matrix product share: up to three matrices over one input, and what follows them.
+// With EXPERTS, a "token" here is a slot: one token with one of its experts.
 #include "weights.glsl"
 
 layout(push_constant) uniform Push { LinearArguments args; };
 
-const bool GATED = OP == PI_OP_GLU;
+const bool GATED = TAIL == PI_OP_GLU;
 
 #define PICK(segment, first, second, third) ((segment) == 0 ? (first) : (segment) == 1 ? (second) : (third))
 #define OF_SEGMENT(segment, array) PICK(segment, array[0], array[1], array[2])
@@ -25,21 +26,23 @@ uint find_segment(inout uint block, uint rows) {
     return 2;
 }
 
-float bias_at(uint segment, uint row) {
-    return (BIASES >> segment & 1) != 0 ? Floats(OF_SEGMENT(segment, args.biases)).at[row] : 0;
+Address tile_of_expert(uint family, uint matrix, uint expert, uint tile) {
+    return find_tile(family, OF_SEGMENT(matrix, args.weights), expert * CEIL_DIV(WIDTH_0, TILE_ROWS) + tile);
+}
+
+float bias_at(uint segment, uint expert, uint row) {
+    return (BIASES >> segment & 1) != 0 ? Floats(OF_SEGMENT(segment, args.biases)).at[expert * WIDTH_0 + row] : 0;
 }
 
 // What a result needs from memory besides its sums: its bias, and the up matrix's bias or the residual.
-vec2 load_extras(uint segment, uint token, uint row) {
-    float other = GATED ? bias_at(1, row) : OP == PI_OP_ADD ? Floats(args.residual).at[token * WIDTH_0 + row] : 0;
-    return vec2(bias_at(segment, row), other);
+vec2 load_extras(uint segment, uint expert, uint token, uint row) {
+    float other = GATED ? bias_at(1, expert, row) : TAIL == PI_OP_ADD ? Floats(args.second).at[token * WIDTH_0 + row] : 0;
+    return vec2(bias_at(segment, expert, row), other);
 }
 
 float store_result(uint segment, uint token, uint row, float sum, float up_sum, vec2 extras) {
-    float result = sum + extras.x;
-    if (GATED) result = silu_gate(result, up_sum + extras.y);
-    if (OP == PI_OP_ADD) result += extras.y;
-    if (OP == PI_OP_SCALE) result *= args.scale;
+    float result = sum * OF_SEGMENT(segment, args.scales) + extras.x;
+    result = GATED ? gated(result, up_sum * args.scales[1] + extras.y) : finish(TAIL, result, extras.y, SCALE);
     OutFloats(OF_SEGMENT(segment, args.results)).at[token * width_of(segment) + row] = result;
     return result;
 }

@@ -30,7 +30,7 @@ int dot4(uint codes, uint x) {
 }
 
 void add_codes(uint family, Group group, uint index) {
-    vec3 scales = group_scales(family, group);
+    vec4 scales = group_scales(family, group);
     UNROLLED(t, TOKENS) {
         Words4 operand = Words4(advance(operands[t], index, OPERAND_CODE_BYTES));
         uvec4 x[2] = {operand.at[0], operand.at[1]};
@@ -38,10 +38,12 @@ void add_codes(uint family, Group group, uint index) {
         ivec2 dots = ivec2(0);
         UNROLLED(quad, 8)
             dots[has(family, PI_HALF_GROUPS) ? quad / 4 : 0] += dot4(quad_codes(family, group, quad), x[quad / 4][quad % 4]);
-        float zero = float(zero_code(family)), product;
-        if (has(family, PI_HALF_GROUPS)) product = dot(scales.xy, vec2(dots) - zero * facts.yz);
-        else if (has(family, PI_MINIMUM)) product = scales.x * float(dots.x) - scales.z * (facts.y + facts.z);
-        else product = scales.x * (float(dots.x) - zero * (facts.y + facts.z));
+        vec2 zero = vec2(PI_ZERO_CODE(family)), halves = facts.yz;
+        float whole = halves.x + halves.y, product;
+        if (has(family, PI_HALF_GROUPS) && has(family, PI_MINIMUM)) product = dot(scales, vec4(dots, -halves));
+        else if (has(family, PI_HALF_GROUPS)) product = dot(scales.xy, vec2(dots) - zero * halves);
+        else if (has(family, PI_MINIMUM)) product = scales.x * float(dots.x) - scales.z * whole;
+        else product = scales.x * (float(dots.x) - zero.x * whole);
         sums[t] += product * facts.x;
         if (NORM != 0) squares[t] += facts.w;
     }
@@ -55,8 +57,7 @@ void add_floats(uint family, Group group, uint index) {
     }
 }
 
-void sum_slice(uint family, Address matrix, uint tile_index, uint slice, uint row) {
-    Address tile = find_tile(family, matrix, tile_index);
+void sum_slice(uint family, Address tile, uint slice, uint row) {
     if (has(family, PI_FLOAT)) {
         for (uint index = slice; index < GROUPS; index += MATRIX_SLICES)
             add_floats(family, load_group(family, tile, 0, index, row), index);
@@ -75,19 +76,21 @@ void sum_slice(uint family, Address matrix, uint tile_index, uint slice, uint ro
 void main() {
     uint thread = gl_LocalInvocationIndex, lane = thread % TILE_ROWS, slice = thread / TILE_ROWS;
     uint tile = gl_WorkGroupID.x, segment = find_segment(tile, TILE_ROWS), first_token = gl_WorkGroupID.y * TOKENS;
+    uint expert = EXPERTS != 0 ? uint(Floats(args.second).at[first_token / SLOTS * SLOTS + first_token]) : 0;
+    load_tables();
 
     // Slice t finishes token t. It asks for what it will need now, so that those loads don't wait for the sums.
     uint token = first_token + slice, row = tile * TILE_ROWS + lane;
     bool finishes = slice < TOKENS && token < args.count, stores = finishes && row < width_of(segment);
-    vec2 extras = stores ? load_extras(segment, token, row) : vec2(0);
+    vec2 extras = stores ? load_extras(segment, expert, token, row) : vec2(0);
     float gain = stores ? next_gain(args.next, row) : 0;
 
     UNROLLED(t, TOKENS) {
-        operands[t] = advance(args.operand, min(first_token + t, args.count - 1), GROUPS * OPERAND_GROUP_BYTES);
+        operands[t] = advance(args.operand, min(first_token + t, args.count - 1) / SHARING, GROUPS * OPERAND_GROUP_BYTES);
         sums[t] = squares[t] = 0;
     }
     uint matrix = GATED ? slice / MATRIX_SLICES : segment;
-#define SUM_SLICE(family) sum_slice(family, OF_SEGMENT(matrix, args.weights), tile, slice % MATRIX_SLICES, lane)
+#define SUM_SLICE(family) sum_slice(family, tile_of_expert(family, matrix, expert, tile), slice % MATRIX_SLICES, lane)
     WITH_FAMILY(matrix, SUM_SLICE)
     UNROLLED(t, TOKENS) {
         slice_sums[t * THREADS + thread] = sums[t];
@@ -103,7 +106,7 @@ void main() {
             if (GATED) totals.y += slice_sums[slice * THREADS + (MATRIX_SLICES + s) * TILE_ROWS + lane];
             if (NORM != 0) totals.z += slice_squares[slice * SLICES + s];
         }
-        if (NORM != 0) totals.xy *= norm_factor(totals.z, args.epsilon);
+        if (NORM != 0) totals.xy *= norm_factor(totals.z, COLUMNS);
         result = store_result(segment, token, row, totals.x, totals.y, extras);
     }
     write_operand(args.next, finishes, result, gain, token, row, WIDTH_0);

@@ -6,7 +6,7 @@ shared uint staged_magnitudes[STAGED];
 shared float staged_squares[STAGED];
 shared int staged_codes[STAGED];
 
-float next_gain(NextOperand next, uint column) { return NEXT_NORM != 0 ? Floats(next.gains).at[column] : 1; }
+float next_gain(NextOperand next, uint column) { return NEXT_NORM == NORM_WITH_GAINS ? Floats(next.gains).at[column] : 1; }
 
 // Every thread of the workgroup calls this. Those that take part hold whole groups: the slot is the thread's index,
 // equal to the column modulo 32, and a column past the width has the value 0.

@@ -5,60 +5,89 @@ const uint UNITS = CEIL_DIV(GROUPS, UNIT_GROUPS);
 
 // 32 weights of one row, still packed.
 struct Group {
-    uvec4 words[8];
-    uint high[2]; // the codes' high bits: one word for the group, or one for each half
+    uint words[32]; // floats; or the codes' low bits, then their high bits
     uint scales, outer;
 };
 
+const int TABLES[] = PI_TABLES;
+const float TABLE_UNITS[] = PI_TABLE_UNITS;
+const bool USES_TABLES = FAMILY_0 >= PI_TABLE || FAMILY_1 >= PI_TABLE || FAMILY_2 >= PI_TABLE;
+
+// Each table's values as codes of 8 bits. Sixteen entries lie in sixteen banks, so look-ups never collide.
+shared uint tables[USES_TABLES ? TABLES.length() : 1];
+
+void load_tables() {
+    if (!USES_TABLES) return;
+    for (uint i = gl_LocalInvocationIndex; i < TABLES.length(); i += THREADS) tables[i] = TABLES[i] + 128;
+    barrier();
+}
+
 bool has(uint family, uint flag) { return (family & flag) != 0; }
 
-uint zero_code(uint family) { return has(family, PI_MINIMUM) ? 0 : 1 << ((family & PI_BITS) - 1); }
-
 Address find_tile(uint family, Address matrix, uint tile) {
-    uint bits = family & PI_BITS;
-    uint row_bytes = has(family, PI_FLOAT) ? GROUPS * bits * 4 : UNITS * (bits * 16 + (has(family, PI_NESTED) ? 10 : 8));
+    uint row_bytes = has(family, PI_FLOAT) ? GROUPS * (family & PI_BITS) * 4 : UNITS * UNIT_BYTES(family);
     return advance(matrix, tile, row_bytes * TILE_ROWS);
+}
+
+// Copies the `count` words of group `g` from a plane that starts at vector `plane`.
+void load_words(Words4 vectors, uint plane, uint count, uint g, inout Group group, uint first) {
+    UNROLLED(v, 8) {
+        if (4 * v >= count) continue;
+        uvec4 words = vectors.at[(plane + g * count / 4 + v) * TILE_ROWS];
+        if (count < 4) words.xy = g * count % 4 < 2 ? words.xy : words.zw;
+        if (count < 2) words.x = g % 2 == 0 ? words.x : words.y;
+        UNROLLED(i, 4) if (i < count) group.words[first + 4 * v + i] = words[i];
+    }
 }
 
 // Group `g` of a unit. The groups of a unit share vectors, and so share loads when they are read together.
 Group load_group(uint family, Address tile, uint unit, uint g, uint row) {
-    uint bits = family & PI_BITS;
+    uint bits = family & PI_BITS, low = PI_LOW_BITS(family);
+    Words4 vectors = Words4(advance(tile, unit * bits * TILE_ROWS + row, 16));
     Group group;
-    if (has(family, PI_FLOAT)) {
-        UNROLLED(i, 8)
-            if (i < bits / 4) group.words[i] = Words4(tile).at[((unit * UNIT_GROUPS + g) * bits / 4 + i) * TILE_ROWS + row];
-        return group;
+    load_words(vectors, 0, has(family, PI_FLOAT) ? bits : low, g, group, 0);
+    if (has(family, PI_FLOAT)) return group;
+    load_words(vectors, low, bits - low, g, group, low);
+    uint scale_bytes = SCALE_BYTES(family), at = (UNITS * bits * 4 / scale_bytes + unit) * TILE_ROWS + row;
+    if (scale_bytes == 1) group.scales = Words(tile).at[at] >> g * 8;
+    if (scale_bytes == 2) {
+        uvec2 scales = Words2(tile).at[at];
+        group.scales = (g < 2 ? scales.x : scales.y) >> g % 2 * 16;
     }
-    Words4 codes = Words4(advance(tile, unit * bits * TILE_ROWS + row, 16));
-    group.words[0] = codes.at[(bits == 8 ? 2 * g : g) * TILE_ROWS];
-    if (bits == 8) group.words[1] = codes.at[(2 * g + 1) * TILE_ROWS];
-    if (bits == 5) group.high[0] = codes.at[4 * TILE_ROWS][g];
-    if (bits == 6) {
-        uvec4 high = codes.at[(4 + g / 2) * TILE_ROWS];
-        UNROLLED(i, 2) group.high[i] = g % 2 == 0 ? high[i] : high[2 + i];
-    }
-    uvec2 scales = Words2(tile).at[(UNITS * bits * 2 + unit) * TILE_ROWS + row];
-    group.scales = (g < 2 ? scales.x : scales.y) >> g % 2 * 16;
-    if (has(family, PI_NESTED)) group.outer = Words(tile).at[(UNITS * (bits * 4 + 2) + unit / 2) * TILE_ROWS + row];
+    if (scale_bytes == 4) group.scales = Words4(tile).at[at][g];
+    if (has(family, PI_NESTED)) group.outer = Words(tile).at[(UNITS * (bits * 4 + scale_bytes) + unit / 2) * TILE_ROWS + row];
     return group;
 }
 
-// Codes 4 * quad to 4 * quad + 3, one a byte. This undoes pi_pack_group.
+// Undoes pi_pack_group for one quad. A table's values come out as codes of 8 bits.
 uint quad_codes(uint family, Group group, uint quad) {
-    uint bits = family & PI_BITS;
-    if (bits == 8) return group.words[quad / 4][quad % 4];
-    uint codes = group.words[0][quad / 2] >> quad % 2 * 4 & 0x0F0F0F0F;
-    if (bits == 4) return codes;
-    uint first_bit = quad * (bits - 4), high = group.high[first_bit / 8], bit = first_bit % 8;
-    return codes | (bit < 4 ? high << 4 - bit : high >> bit - 4) & (bits == 5 ? 0x10101010 : 0x30303030);
+    uint low = PI_LOW_BITS(family), high = (family & PI_BITS) - low, bit = quad * high % 8;
+    uint codes = group.words[quad * low / 8] >> quad * low % 8 & 0x01010101u * ((1 << low) - 1);
+    if (high != 0) {
+        uint plane = group.words[low + quad * high / 8];
+        codes |= (bit < low ? plane << low - bit : plane >> bit - low) & 0x01010101u * ((1 << high) - 1 << low);
+    }
+    if (family < PI_TABLE) return codes;
+    uint values = 0;
+    UNROLLED(i, 4) values += tables[(family / PI_TABLE - 1) * 16 + (codes >> 8 * i & 15)] << 8 * i;
+    return values;
 }
 
-// The scales of the group's two halves, and its minimum.
-vec3 group_scales(uint family, Group group) {
-    if (!has(family, PI_NESTED)) return vec3(unpackHalf2x16(group.scales).xx, 0);
-    vec2 outer = unpackHalf2x16(group.outer);
-    vec2 inner = vec2(bitfieldExtract(int(group.scales), 0, 8), bitfieldExtract(int(group.scales), 8, 8));
-    return has(family, PI_HALF_GROUPS) ? vec3(outer.x * inner, 0) : (outer * inner).xxy;
+// As pi_block_scales: the scales of the group's two halves, then their minimums.
+vec4 group_scales(uint family, Group group) {
+    uint bytes = group.scales;
+    if (has(family, PI_POWER)) return vec4(vec2(uintBitsToFloat(max(bytes & 255, 1) - 1 << 23)), 0, 0);
+    if (has(family, PI_MINIFLOAT)) {
+        uvec2 fields = uvec2(bytes, bytes >> 8) & 255;
+        return vec4(mix(uintBitsToFloat((fields << 20) + (119 << 23)), vec2(fields) / 1024, lessThan(fields, uvec2(8))), 0, 0);
+    }
+    vec2 outer = unpackHalf2x16(has(family, PI_NESTED) ? group.outer : bytes);
+    if (family >= PI_TABLE) outer.x *= TABLE_UNITS[family / PI_TABLE - 1];
+    if (!has(family, PI_NESTED)) return has(family, PI_MINIMUM) ? outer.xxyy : vec4(outer.xx, 0, 0);
+    if (has(family, PI_MINIMUM) && has(family, PI_HALF_GROUPS)) return outer.xxyy * vec4(uvec4(bytes) >> uvec4(0, 8, 4, 12) & 15);
+    vec2 inner = vec2(bitfieldExtract(int(bytes), 0, 8), bitfieldExtract(int(bytes), 8, 8));
+    if (has(family, PI_MINIMUM)) return (outer * inner).xxyy;
+    return vec4(outer.x * (has(family, PI_HALF_GROUPS) ? inner : inner.xx), 0, 0);
 }
 
 vec2 unpack_pair(uint family, uint word) {
@@ -66,12 +95,12 @@ vec2 unpack_pair(uint family, uint word) {
 }
 
 vec4 quad_weights(uint family, Group group, uint quad) {
-    if (family == (PI_FLOAT | 32)) return uintBitsToFloat(group.words[quad]);
-    if (has(family, PI_FLOAT)) {
-        uvec4 words = group.words[quad / 2];
-        return vec4(unpack_pair(family, words[quad % 2 * 2]), unpack_pair(family, words[quad % 2 * 2 + 1]));
+    vec4 weights;
+    if (family == (PI_FLOAT | 32)) {
+        UNROLLED(i, 4) weights[i] = uintBitsToFloat(group.words[4 * quad + i]);
+        return weights;
     }
-    vec3 scales = group_scales(family, group);
-    vec4 codes = vec4(uvec4(quad_codes(family, group, quad)) >> uvec4(0, 8, 16, 24) & 255);
-    return (codes - float(zero_code(family))) * scales[quad / 4] - scales.z;
+    if (has(family, PI_FLOAT)) return vec4(unpack_pair(family, group.words[2 * quad]), unpack_pair(family, group.words[2 * quad + 1]));
+    vec4 scales = group_scales(family, group), codes = vec4(uvec4(quad_codes(family, group, quad)) >> uvec4(0, 8, 16, 24) & 255);
+    return (codes - float(PI_ZERO_CODE(family))) * scales[quad / 4] - scales[2 + quad / 4];
 }

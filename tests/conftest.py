@@ -3,6 +3,7 @@ import os
 
 os.environ.setdefault("PYINFER_VULKAN_VALIDATION", "1" if os.environ.get("CI") else "0")
 
+import numpy as np
 import pytest
 from helpers import REAL_MODEL, tiny_shape
 from hypothesis import settings
@@ -113,3 +114,38 @@ def oracle():
             unavailable(f"{name} is not installed; it comes with the oracles extra")
 
     return load
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_logits(oracle):
+    def run(path, tokens, exact=False):
+        """`exact` keeps the cache in float32; given float32 weights, nothing is then rounded."""
+        options = {"type_k": 0, "type_v": 0, "flash_attn": False} if exact else {"flash_attn": True}
+        peer = oracle("llama_cpp").Llama(
+            str(path),
+            n_ctx=len(tokens) + 256,
+            n_batch=16,
+            n_threads=2,
+            n_threads_batch=2,
+            logits_all=True,
+            n_ubatch=16,
+            verbose=False,
+            **options,
+        )
+        peer.eval(list(map(int, tokens)))
+        return np.array(peer.scores[: len(tokens)])
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def transformers_logits(oracle):
+    def run(source, tokens):
+        torch = oracle("torch")
+        model = oracle("transformers").AutoModelForCausalLM.from_pretrained(
+            source, dtype=torch.float32, attn_implementation="eager"
+        )
+        with torch.no_grad():
+            return model(torch.tensor(np.array([tokens], np.int64))).logits[0].numpy()
+
+    return run

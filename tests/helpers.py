@@ -4,12 +4,28 @@ import gguf
 import numpy as np
 
 from pyinfer.gguf_file import GGUFFile
-from pyinfer.making.forge import SHAPES, random_blocks
+from pyinfer.making.forge import random_blocks
+from pyinfer.making.shapes import SHAPES
 from pyinfer.making.writer import PendingTensor, write_gguf
 from pyinfer.weights import TYPES
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLOAT_TYPES = ("F32", "F16", "BF16")
+ARCHITECTURE_SHAPES = [
+    "mixtral-8x7b",
+    "qwen2-1.5b",
+    "qwen3-0.6b",
+    "qwen3-30b-a3b",
+    "qwen3.5-4b",
+    "qwen3.5-35b-a3b",
+    "phi-3-mini",
+    "gemma-2-9b",
+    "gemma-3-1b",
+    "gemma-4-e4b",
+    "gemma-4-26b-a4b",
+    "gpt-oss-20b",
+    "talkie-13b",
+]
 
 
 def tiny_shape(like="llama-3.1-8b", **changes):
@@ -28,6 +44,12 @@ def row_errors(values, exact):
 
 def median_error(values, exact):
     return np.median(row_errors(values, exact))
+
+
+def feed_in_chunks(model, tokens, sizes):
+    """The logits after each chunk, and the rows of the whole that they stand for."""
+    sequence, ends = model.sequence(), np.cumsum(sizes)
+    return np.array([sequence.feed(tokens[end - size : end]) for size, end in zip(sizes, ends, strict=True)]), ends - 1
 
 
 def random_matrix(type, rows, columns, seed=0):

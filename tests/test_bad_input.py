@@ -89,9 +89,12 @@ def test_a_bad_tensor_is_named(forged, written, field, value, cause):
     ("metadata", "tensors", "cause"),
     [
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba' is not supported"),
+        ({"general.architecture": "clip"}, {}, "projector"),
+        ({"general.type": "adapter"}, {}, "LoRA"),
+        ({"llama.attention.head_count": np.array([4], np.int32)}, {}, "for layer 1"),
         ({"llama.block_count": None}, {}, "'llama.block_count' is missing"),
         ({"llama.block_count": "two"}, {}, "'llama.block_count' should be"),
-        ({"llama.block_count": 2**31}, {}, "'blk.2.attn_norm.weight' is missing"),
+        ({"llama.block_count": 2**30}, {}, "'blk.2.attn_norm.weight' is missing"),
         ({"llama.block_count": 1}, {}, "has no place"),
         ({"llama.attention.head_count": 0}, {}, "must be positive"),
         ({"llama.feed_forward_length": 512}, {}, "has the shape [256, 256]"),
@@ -120,6 +123,34 @@ def test_damaged_headers_load_or_raise_an_error(forged, written):
         except pyinfer.Error:
             refused += 1
     assert refused > 100
+
+
+@pytest.mark.parametrize("dtype", [np.uint32, np.int32, np.uint64])
+def test_settings_may_be_any_integer_type_or_arrays(forged, model, tmp_path, dtype):
+    metadata = {"llama.attention.head_count_kv": np.array([2, 2], dtype), "llama.feed_forward_length": dtype(256)}
+    twin = pyinfer.load(rewrite(forged(), tmp_path / "twin.gguf", metadata), "cpu")
+    np.testing.assert_array_equal(twin.logits([1, 2]), model.logits([1, 2]))
+
+
+def test_shards(forged, model, tmp_path):
+    names, shards = (
+        GGUFFile.open(forged()).tensor_names,
+        [tmp_path / f"m-0000{number}-of-00003.gguf" for number in (1, 2, 3)],
+    )
+    for number, shard in enumerate(shards):
+        metadata = {
+            "split.no": np.uint16(number),
+            "split.count": np.uint16(3),
+            "split.tensors.count": np.int32(len(names)),
+        }
+        rewrite(forged(), shard, metadata, {name: None for index, name in enumerate(names) if index % 3 != number})
+    for shard in shards:
+        np.testing.assert_array_equal(pyinfer.load(shard, "cpu").logits([1, 2]), model.logits([1, 2]))
+    for damage, cause in [(shards[2].unlink, "No such file"), (shards[2].touch, "empty")]:
+        damage()
+        with pytest.raises(pyinfer.ModelError, match=f"m-00003-of-00003.gguf: .*{cause}"):
+            pyinfer.load(shards[0], "cpu")
+    assert "one of 3 shards" in refusal(shards[0].rename(tmp_path / "renamed.gguf"))
 
 
 def test_version_2_loads(forged, written, model):

@@ -45,6 +45,14 @@ def test_the_narrowest_filters_are_greedy(model, options):
     assert model.generate([9], 10, **options).tokens.tolist() == model.generate([9], 10, temperature=0).tokens.tolist()
 
 
+def test_logprobs_are_the_log_softmax_of_the_row_before(model):
+    output = model.generate([1, 9], 12, seed=0, logprobs=True, ignore_eos=True)
+    logits = model.logits([1, 9, *output.tokens])[1:-1].astype(np.float64)
+    expected = logits[np.arange(12), output.tokens] - np.log(np.exp(logits).sum(axis=1))
+    np.testing.assert_allclose(output.logprobs, expected, rtol=1e-5)
+    assert model.generate([1, 9], 1).logprobs is None
+
+
 def test_seeds(model):
     def sample(seed):
         return model.generate([9], 20, seed=seed, ignore_eos=True).tokens.tolist()

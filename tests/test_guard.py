@@ -104,6 +104,8 @@ def overflowing_graph(node, sign):
         graph.glu("glu", source("glu gate", 1e30), source("glu up", sign * 1e30)),
         graph.add("add", source("add a", sign * 3e38), source("add b", sign * 3e38)),
         graph.scale("scale", source("scale", sign * 3e38), scale=2),
+        graph.scale("cap", source("cap", sign * 3e38), scale=2, cap=30),
+        graph.conv("conv", source("conv", sign * 3e38), Weight.of_floats(np.full((2, 64), 2))),
         matrix("linear", source("linear", sign * 3e38)),
         graph.norm("norm", source("norm", sign * 1e30), Weight.of_floats(np.ones(64))),
     ]
@@ -117,13 +119,65 @@ def overflowing_graph(node, sign):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("node", ["rope", "attention", "glu", "add", "scale", "linear", "norm"])
+@pytest.mark.parametrize("node", ["rope", "attention", "glu", "add", "scale", "cap", "conv", "linear", "norm"])
 def test_an_overflow_at_each_kind_of_node_reaches_the_guard(each_tier, node, sign):
     runtime = Runtime(overflowing_graph(node, sign), hardware.candidates(each_tier)[0], 2, 64)
     assert np.isfinite(runtime.feed(runtime.open(), some_tokens(POSITION + 1).astype(np.int32))).all()
     with pytest.raises(pyinfer.NumericalError) as caught:
         runtime.feed(runtime.open(), prompt(POSITION + 1).astype(np.int32))
     assert (caught.value.node, caught.value.position) == (node, POSITION)
+
+
+ONES, ROWS = np.ones((3, 32)), np.ones((4, 32, 32))
+LEVELLING_OPS = {
+    "clamped gate": lambda bad: ("glu", [bad, ONES], {"activation": "clamped_silu"}),
+    "clamped up": lambda bad: ("glu", [ONES, bad], {"activation": "clamped_silu"}),
+    "sigmoid": lambda bad: ("glu", [bad, ONES], {"activation": "sigmoid"}),
+    "gelu": lambda bad: ("glu", [bad, ONES], {"activation": "gelu"}),
+    "cap": lambda bad: ("scale", [bad], {"cap": 30}),
+    "capped scores": lambda bad: ("attention", [bad, ONES, ONES], {"head_dim": 32, "cap": 30}),
+    "head norm": lambda bad: ("norm", [bad], {"head_dim": 8}),
+    "route": lambda bad: ("route", [bad], {"chosen": 2}),
+    "mix": lambda bad: ("mix", [ONES, bad], {"chosen": 2}),
+    "experts": lambda bad: ("experts", [bad, ONES[:, :4], ROWS], {"chosen": 2}),
+    "delta time": lambda bad: (
+        "delta",
+        [np.ones((3, 64)), bad[:, -2:], ONES[:, :2], [-1, -1], [0, 0]],
+        {"head_dim": 16},
+    ),
+    "delta rate": lambda bad: (
+        "delta",
+        [np.ones((3, 64)), ONES[:, :2], bad[:, -2:], [-1, -1], [0, 0]],
+        {"head_dim": 16},
+    ),
+}
+
+
+@pytest.mark.parametrize("value", BAD)
+@pytest.mark.parametrize("case", LEVELLING_OPS)
+def test_no_op_turns_a_bad_value_into_a_number(each_device, case, value):
+    bad = ONES.copy()
+    bad[2, -1] = value
+    op, arrays, attributes = LEVELLING_OPS[case](bad)
+    assert np.isfinite(pyinfer.run_op(op, *arrays, device=each_device, **attributes)).all(axis=1).tolist() == [
+        True,
+        True,
+        False,
+    ]
+
+
+def test_a_bad_expert_is_named_at_its_first_use(each_backend, forged, tmp_path):
+    path, name = forged(like="mixtral-8x7b", quant="F32"), "blk.0.ffn_up_exps"
+    tokens = some_tokens(40)
+    routes = pyinfer.load(path, "reference").trace(tokens, "blk.0.ffn_route")["blk.0.ffn_route"][:, :2]
+    first_uses = [np.flatnonzero((routes == expert).any(axis=1))[0] for expert in range(4)]
+    weights = floats_of(path, f"{name}.weight")
+    weights[np.argmax(first_uses), 0, 0] = np.inf
+    model = pyinfer.load(rewrite(path, tmp_path / "planted.gguf", tensors={f"{name}.weight": weights}), each_backend)
+    assert np.isfinite(model.logits(tokens[: max(first_uses)])).all()
+    with pytest.raises(pyinfer.NumericalError) as caught:
+        model.logits(tokens)
+    assert (caught.value.node, caught.value.position) == (name, max(first_uses))
 
 
 @pytest.mark.parametrize("value", BAD)

@@ -73,6 +73,7 @@ def test_a_forked_child_is_refused_vulkan(vulkan, forged):
 def test_ctrl_c_ends_a_prefill_and_leaves_the_sequence_as_it_was(model):
     sequence = model.sequence()
     sequence.feed([5])
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in background jobs
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         sequence.feed(some_tokens(130_000))

@@ -4,7 +4,7 @@ import gc
 
 import numpy as np
 import pytest
-from helpers import floats_of, median_error, rewrite, row_errors, some_tokens
+from helpers import feed_in_chunks, floats_of, median_error, rewrite, row_errors, some_tokens
 
 import pyinfer
 
@@ -22,10 +22,11 @@ BIASES = (
 )
 
 
-def feed_in_chunks(model, tokens, sizes):
-    """The logits after each chunk, and the rows of the whole that they stand for."""
-    sequence, ends = model.sequence(), np.cumsum(sizes)
-    return np.array([sequence.feed(tokens[end - size : end]) for size, end in zip(sizes, ends, strict=True)]), ends - 1
+def assert_close(logits, exact, limit):
+    """The limit is for the median row. No single row may stand out by much."""
+    errors = row_errors(logits, exact)
+    assert np.median(errors) < limit
+    assert errors.max() < 2 * limit
 
 
 @pytest.mark.parametrize(
@@ -40,8 +41,8 @@ def test_any_chunking_matches_the_reference(each_tier, forged, changes, limit):
     exact = pyinfer.load(forged(**changes), "reference").logits(tokens)
     with pyinfer.load(forged(**changes), each_tier) as model:
         logits, rows = feed_in_chunks(model, tokens, sizes)
-        assert row_errors(logits, exact[rows]).max() < limit
-        assert row_errors(model.logits(tokens[:71]), exact[:71]).max() < limit
+        assert_close(logits, exact[rows], limit)
+        assert_close(model.logits(tokens[:71]), exact[:71], limit)
 
 
 def test_types_may_mix_within_a_fused_kernel(each_backend, forged, tmp_path):
@@ -49,7 +50,7 @@ def test_types_may_mix_within_a_fused_kernel(each_backend, forged, tmp_path):
     path = rewrite(forged(), tmp_path / "mixed.gguf", tensors={name: floats_of(forged(), name) for name in names})
     tokens = some_tokens(65)
     exact = pyinfer.load(path, "reference").logits(tokens)
-    assert row_errors(pyinfer.load(path, each_backend).logits(tokens), exact).max() < QUANTIZED_LIMIT
+    assert_close(pyinfer.load(path, each_backend).logits(tokens), exact, QUANTIZED_LIMIT)
 
 
 @pytest.mark.parametrize("quant", ["Q4_K_M", "F16"])

@@ -5,6 +5,7 @@ import pytest
 from helpers import FLOAT_TYPES, outside_dequantize, random_matrix, row_errors
 
 import pyinfer
+from pyinfer.graph import ACTIVATIONS
 from pyinfer.weights import TYPES
 
 FLOAT32_ERROR = 1e-5
@@ -53,7 +54,7 @@ def test_embed(each_backend, type):
 @pytest.mark.parametrize("type", TYPES)
 def test_linear(each_tier, type):
     """71 tokens are a full step and a rest of 7, which take different kernels. No size fills whole tiles."""
-    columns = {1: 173, 32: 352, 256: 768}[TYPES[type].block_weights]
+    columns = {1: 173, 32: 352, 64: 320, 256: 768}[TYPES[type].block_weights]
     matrix, bias = random_matrix(type, 203, columns), normal(203)
     limit = BYTE_ERROR if type not in FLOAT_TYPES else FLOAT32_ERROR if each_tier == "cpu" else HALF_ERROR
     for tokens in (1, 71):
@@ -96,9 +97,61 @@ def test_a_swapped_nibble_exceeds_the_tolerance():
 def test_ops_on_rows(each_tier, width):
     a, b = normal(5, width) * 30, normal(5, width, seed=1)
     assert worst_error(each_tier, "norm", a, normal(width), epsilon=0.5) < FLOAT32_ERROR
-    assert worst_error(each_tier, "glu", a, b) < FLOAT32_ERROR
-    assert worst_error(each_tier, "add", a, b) < FLOAT32_ERROR
+    for activation in ACTIVATIONS:
+        assert worst_error(each_tier, "glu", a, 9 * b, activation=activation) < FLOAT32_ERROR
+    assert worst_error(each_tier, "glu", b[:, :1], a, activation="sigmoid") < FLOAT32_ERROR
+    assert worst_error(each_tier, "add", a, b, scale=0.7) < FLOAT32_ERROR
     assert worst_error(each_tier, "scale", a, scale=-0.3) < FLOAT32_ERROR
+    for x in (a, b, b / 1000):
+        assert worst_error(each_tier, "scale", x, cap=30) < FLOAT32_ERROR
+    assert worst_error(each_tier, "slice", a, first=2, width=4) == 0
+
+
+@pytest.mark.parametrize("gains", [[], [normal(24)], [normal(72)]], ids=["none", "shared", "own"])
+def test_norm_of_each_head(each_tier, gains):
+    assert worst_error(each_tier, "norm", normal(5, 72), *gains, head_dim=24) < FLOAT32_ERROR
+
+
+def test_route_breaks_ties_by_number(each_tier):
+    logits = np.vstack([normal(4, 300), np.zeros(300)])
+    result, exact = (
+        pyinfer.run_op("route", logits, normal(300), chosen=8, device=device) for device in (each_tier, "reference")
+    )
+    np.testing.assert_allclose(result, exact, rtol=FLOAT32_ERROR)
+    assert result[-1, :8].tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("type", ["F16", "MXFP4"])
+@pytest.mark.parametrize("rows_for_a_token", [1, 3])
+def test_experts(each_tier, type, rows_for_a_token):
+    """Expert 0 takes every token, and expert 1 none."""
+    logits = normal(71, 7) + np.array([99, -99, 0, 0, 0, 0, 0])
+    arrays = (
+        normal(71, 96 * rows_for_a_token),
+        logits,
+        random_matrix(type, 7 * 45, 96).reshape(7, 45, -1),
+        normal(7, 45) / 4,
+    )
+    assert worst_error(each_tier, "experts", *arrays, chosen=3, weight_type=type) < (
+        HALF_ERROR if type == "F16" else BYTE_ERROR
+    )
+
+
+def test_mix(each_tier):
+    assert worst_error(each_tier, "mix", normal(5, 3 * 45), normal(5, 7), chosen=3) < FLOAT32_ERROR
+
+
+def test_conv(each_tier):
+    assert worst_error(each_tier, "conv", normal(130, 300), normal(4, 300)) < FLOAT32_ERROR
+
+
+@pytest.mark.parametrize("head_dim", [16, 128])
+def test_delta(each_tier, head_dim):
+    inputs = normal(130, 10 * head_dim), 4 * normal(130, 6), normal(130, 6, seed=1)
+    assert (
+        worst_error(each_tier, "delta", *inputs, -np.geomspace(0.01, 5, 6), normal(6), head_dim=head_dim)
+        < FLOAT32_ERROR
+    )
 
 
 @pytest.mark.parametrize("split_halves", [False, True])
@@ -117,11 +170,22 @@ def test_rope_is_exact_at_late_positions():
 
 @pytest.mark.parametrize(
     ("tokens", "heads", "kv_heads", "head_dim"),
-    [(1, 4, 2, 64), (65, 3, 3, 40), (70, 9, 3, 64), (17, 2, 1, 256), (577, 8, 1, 32)],
+    [(1, 4, 2, 64), (65, 3, 3, 40), (70, 9, 3, 64), (17, 2, 1, 512), (577, 8, 1, 32)],
 )
 def test_attention(each_tier, tokens, heads, kv_heads, head_dim):
     q, k, v = (normal(tokens, count * head_dim, seed=seed) for seed, count in enumerate((heads, kv_heads, kv_heads)))
     assert worst_error(each_tier, "attention", q, k, v, head_dim=head_dim) < HALF_ERROR
+
+
+@pytest.mark.parametrize(("tokens", "window"), [(70, 1), (70, 16), (833, 300)])
+def test_attention_with_a_window_a_cap_and_sinks(each_tier, tokens, window):
+    q, k, v = 2 * normal(tokens, 128), normal(tokens, 64, seed=1), normal(tokens, 64, seed=2)
+    assert worst_error(each_tier, "attention", q, k, v, normal(4), head_dim=32, window=window, cap=3.0) < HALF_ERROR
+
+
+def test_attention_over_values_of_very_different_sizes(each_tier):
+    v = normal(192, 64, seed=2) * np.random.default_rng(0).permutation(np.geomspace(1e-6, 1e6, 192))[:, None]
+    assert worst_error(each_tier, "attention", normal(192, 128), normal(192, 64, seed=1), v, head_dim=64) < HALF_ERROR
 
 
 def test_attention_has_no_range_trap(each_tier):

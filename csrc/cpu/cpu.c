@@ -6,7 +6,7 @@
 #include "platform.h"
 #include "tier.h"
 
-#define PACK_ROWS 8192 /* rows repacked before their source is dropped */
+#define PANELS_AT_ONCE 256 /* repacked before their source is dropped */
 
 typedef struct {
     pi_device base;
@@ -16,7 +16,7 @@ typedef struct {
     pi_mapping weights;
     pi_cpu_matrix *matrices; /* for each tensor; empty unless a linear uses it */
     size_t *cache_offsets;   /* for each node */
-    size_t page_bytes;
+    size_t page_bytes[PI_PAGE_KINDS];
 } cpu_device;
 
 typedef struct {
@@ -49,21 +49,25 @@ const char *pi_cpu_tier_name(int index) { return supported_tier(index) ? support
 typedef struct {
     const pi_tensor *tensor;
     pi_cpu_matrix matrix;
-    int panel_rows, first_row, row_count;
+    int panel_rows, first_panel, panel_count;
 } packing;
 
 static void pack_panels(void *context, const pi_worker *worker) {
     const packing *job = context;
-    PI_FOR_EACH_TASK (i, worker, PI_CEIL_DIV(job->row_count, job->panel_rows)) {
-        int panel = job->first_row / job->panel_rows + i;
-        pi_cpu_pack_panel(job->tensor, panel * job->panel_rows, job->panel_rows,
+    PI_FOR_EACH_TASK (i, worker, job->panel_count) {
+        int panel = job->first_panel + i;
+        pi_cpu_pack_panel(job->tensor, pi_find_band(job->tensor, job->panel_rows, panel), job->panel_rows,
                           job->matrix.panels + (size_t)panel * job->matrix.panel_bytes);
     }
 }
 
-static size_t matrix_bytes(const cpu_device *cpu, int tensor) {
-    size_t panels = (size_t)PI_CEIL_DIV(cpu->graph->tensors[tensor].rows, cpu->tier->panel_rows);
-    return PI_ROUND_UP(panels * cpu->matrices[tensor].panel_bytes, 64);
+static int panel_count(const cpu_device *cpu, int t) {
+    const pi_tensor *tensor = &cpu->graph->tensors[t];
+    return cpu->matrices[t].panel_bytes ? tensor->matrices * pi_bands_in_matrix(tensor, cpu->tier->panel_rows) : 0;
+}
+
+static size_t matrix_bytes(const cpu_device *cpu, int t) {
+    return PI_ROUND_UP((size_t)panel_count(cpu, t) * cpu->matrices[t].panel_bytes, 64);
 }
 
 static bool pack_weights(cpu_device *cpu, pi_call *call) {
@@ -71,35 +75,34 @@ static bool pack_weights(cpu_device *cpu, pi_call *call) {
     for (int t = 0; t < cpu->graph->tensor_count; t++) total += matrix_bytes(cpu, t);
     if (!pi_map_memory(total, true, &cpu->weights, call)) return false;
     for (int t = 0; t < cpu->graph->tensor_count; done += matrix_bytes(cpu, t++)) {
-        const pi_tensor *tensor = &cpu->graph->tensors[t];
-        if (!cpu->matrices[t].panel_bytes) continue;
         cpu->matrices[t].panels = cpu->weights.data + done;
-        for (int row = 0; row < tensor->rows; row += PACK_ROWS) {
-            packing job = {tensor, cpu->matrices[t], cpu->tier->panel_rows, row, PI_MIN(PACK_ROWS, tensor->rows - row)};
+        packing job = {&cpu->graph->tensors[t], cpu->matrices[t], cpu->tier->panel_rows, 0, 0};
+        for (; job.first_panel < panel_count(cpu, t); job.first_panel += PANELS_AT_ONCE) {
+            job.panel_count = PI_MIN(PANELS_AT_ONCE, panel_count(cpu, t) - job.first_panel);
             if (!pi_keep_going(call, (double)done / (double)total) || !pi_pool_run(cpu->pool, pack_panels, &job, call))
                 return false;
-            if (tensor->in_file) pi_drop_file_pages(pi_row_data(tensor, row), job.row_count * pi_row_bytes(tensor));
+            int first_row = pi_find_band(job.tensor, job.panel_rows, job.first_panel).first_row;
+            pi_drop_rows(job.tensor, first_row, PI_MIN(job.panel_count * job.panel_rows, job.tensor->rows - first_row));
         }
     }
     return true;
 }
 
+static size_t head_bytes(const pi_device *device, int head_dim) {
+    return pi_cpu_lay_out_head(head_dim, ((const cpu_device *)device)->tier->panel_rows).size;
+}
+
 static bool load(pi_device *device, const pi_graph *graph, pi_call *call) {
     cpu_device *cpu = (cpu_device *)device;
-    int panel_rows = cpu->tier->panel_rows;
     cpu->graph = graph;
     cpu->matrices = pi_alloc((size_t)graph->tensor_count, sizeof *cpu->matrices, call);
     cpu->cache_offsets = pi_alloc((size_t)graph->node_count, sizeof *cpu->cache_offsets, call);
     if (!cpu->matrices || !cpu->cache_offsets) return false;
-    for (int n = 0; n < graph->node_count; n++) {
-        const pi_node *node = &graph->nodes[n];
-        cpu->cache_offsets[n] = cpu->page_bytes;
-        if (node->op == PI_OP_LINEAR)
-            cpu->matrices[node->weight - graph->tensors].panel_bytes = pi_cpu_panel_bytes(node->weight, panel_rows);
-        if (node->op == PI_OP_ATTENTION)
-            cpu->page_bytes +=
-                node->inputs[1]->width / node->head_dim * pi_cpu_lay_out_head(node->head_dim, panel_rows).size;
-    }
+    pi_lay_out_pages(graph, head_bytes, device, cpu->cache_offsets, cpu->page_bytes);
+    for (const pi_node *node = graph->nodes; node < graph->nodes + graph->node_count; node++)
+        if (pi_multiplies(node->op))
+            cpu->matrices[node->weight - graph->tensors].panel_bytes =
+                pi_cpu_panel_bytes(node->weight, cpu->tier->panel_rows);
     return pack_weights(cpu, call);
 }
 
@@ -131,19 +134,23 @@ static void resolve_task(const cpu_device *cpu, const cpu_program *program, cons
     task->rotation_width = cpu->graph->rotation_width;
     for (int i = 0; i < PI_MAX_INPUTS; i++) task->inputs[i] = value_of(program, stage->inputs[i]);
     for (int i = 0; i < PI_MAX_SEGMENTS; i++) task->outputs[i] = value_of(program, stage->outputs[i]);
-    for (int i = 0; stage->op == PI_OP_LINEAR && i < stage->segment_count; i++)
+    for (int i = 0; pi_multiplies(stage->op) && i < stage->segment_count; i++)
         task->matrices[i] = cpu->matrices[stage->segments[i]->weight - cpu->graph->tensors];
 }
 
 static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call) {
     cpu_program *program = pi_alloc(1, sizeof *program + (size_t)plan->stage_count * sizeof(pi_cpu_task), call);
     if (!program) return NULL;
-    int columns = 0;
-    for (int s = 0; s < plan->stage_count; s++)
-        if (plan->stages[s].op == PI_OP_LINEAR) columns = PI_MAX(columns, plan->stages[s].inputs[0]->width);
-    size_t float_bytes = (size_t)plan->max_rows * pi_cpu_float_stride(columns) * sizeof(float);
-    size_t group_bytes = (size_t)plan->max_rows * pi_cpu_group_stride(columns) * sizeof(pi_cpu_group);
-    bool mapped = pi_map_memory(float_bytes + group_bytes, true, &program->prepared, call);
+    size_t float_bytes = 0, group_bytes = 0,
+           order_bytes = ((size_t)plan->max_rows * PI_MAX_CHOSEN + PI_MAX_EXPERTS + 1) * sizeof(int32_t);
+    for (const pi_stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++) {
+        if (!pi_multiplies(stage->op)) continue;
+        size_t slots = (size_t)plan->max_rows * (size_t)pi_slots(stage);
+        float_bytes = PI_MAX(float_bytes, slots * pi_cpu_float_stride(stage->node->weight->columns) * sizeof(float));
+        group_bytes =
+            PI_MAX(group_bytes, slots * pi_cpu_group_stride(stage->node->weight->columns) * sizeof(pi_cpu_group));
+    }
+    bool mapped = pi_map_memory(float_bytes + group_bytes + order_bytes, true, &program->prepared, call);
     for (int i = 0; mapped && i < PI_ARENA_COUNT; i++)
         mapped = pi_map_memory(plan->arena_floats[i] * sizeof(float), true, &program->arenas[i], call);
     if (!mapped) {
@@ -155,13 +162,15 @@ static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call
         resolve_task((cpu_device *)device, program, &plan->stages[s], &program->tasks[s]);
         program->tasks[s].floats = (float *)program->prepared.data;
         program->tasks[s].groups = (pi_cpu_group *)(program->prepared.data + float_bytes);
+        program->tasks[s].expert_starts = (int32_t *)(program->prepared.data + float_bytes + group_bytes);
+        program->tasks[s].order = program->tasks[s].expert_starts + PI_MAX_EXPERTS + 1;
     }
     return &program->base;
 }
 
-static pi_page *create_page(pi_device *device, pi_call *call) {
+static pi_page *create_page(pi_device *device, int kind, pi_call *call) {
     cpu_page *page = pi_alloc(1, sizeof *page, call);
-    if (!page || !pi_map_memory(((cpu_device *)device)->page_bytes, true, &page->memory, call)) {
+    if (!page || !pi_map_memory(((cpu_device *)device)->page_bytes[kind], true, &page->memory, call)) {
         free(page);
         return NULL;
     }

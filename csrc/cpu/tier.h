@@ -14,8 +14,9 @@ typedef struct {
 
 /* A matrix in panels of pi_cpu_tier.panel_rows rows, interleaved so that a vector lane is a row:
  *   floats: [column][row]
- *   codes:  for each block: scales[row], minimums[row] (if PI_MINIMUM);
- *           then for each of its groups: inner[2][row] (if PI_NESTED), words[bits][row] */
+ *   codes:  for each block: scales[row], minimums[row], as far as PI_OUTER_BYTES goes;
+ *           then for each of its groups: inner[PI_INNER_BYTES][row], words[bits][row]
+ * Each expert's matrix starts a new panel. */
 typedef struct {
     uint8_t *panels;
     size_t panel_bytes;
@@ -51,7 +52,13 @@ typedef struct {
     int rotation_width;
     float *floats; /* a linear's prepared input, in the forms that its matrices take */
     pi_cpu_group *groups;
+    int32_t *order, *expert_starts; /* the slots sorted by expert, and where each expert's begin */
 } pi_cpu_task;
+
+static inline uint8_t *pi_cpu_page_data(const pi_cpu_task *task, const pi_step *step, int row, int page) {
+    int index = step->rows[row].first_page + page * PI_PAGE_KINDS + pi_page_kind(task->stage->node);
+    return ((pi_cpu_page *)step->pages[index])->data + task->cache_offset;
+}
 
 /* Every worker enters a kernel. The caller puts a barrier after it. */
 typedef void pi_cpu_kernel(const pi_cpu_task *task, const pi_step *step, int rows, const pi_worker *worker);
@@ -67,4 +74,4 @@ extern const pi_cpu_tier pi_cpu_plain, pi_cpu_avx2, pi_cpu_avx512;
 size_t pi_cpu_panel_bytes(const pi_tensor *tensor, int panel_rows);
 
 /* `panel` must start out zeroed, which is what pads the last one. */
-void pi_cpu_pack_panel(const pi_tensor *tensor, int first_row, int panel_rows, uint8_t *panel);
+void pi_cpu_pack_panel(const pi_tensor *tensor, pi_band band, int panel_rows, uint8_t *panel);

@@ -16,6 +16,10 @@ INLINE void store_bytes(void *to, vi x) {
     _mm_storel_epi64(to, _mm_packs_epi16(shorts, shorts));
 }
 
+INLINE vu look_up(const int8_t *table, vu codes) {
+    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)codes);
+}
+
 INLINE vi widen_pairs(__m256i shorts) { return (vi)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }
 
 /* Products come in 16-bit pairs. With 4-bit codes a whole group's fit there. With 8-bit codes even one pair could

@@ -12,6 +12,10 @@ INLINE vi load_bytes(const void *from) { return (vi)_mm512_cvtepi8_epi32(_mm_loa
 INLINE void store_halves(void *to, vf x) { _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE void store_bytes(void *to, vi x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x)); }
 
+INLINE vu look_up(const int8_t *table, vu codes) {
+    return (vu)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)codes);
+}
+
 INLINE vi dot_begin(int bits, vi start) { return start; }
 
 INLINE vi dot_add(int bits, vi sum, vu codes, vi x) {

@@ -29,6 +29,14 @@ INLINE void store_bytes(void *to, vi x) {
     for (int i = 0; i < LANES; i++) ((int8_t *)to)[i] = (int8_t)x[i];
 }
 
+INLINE vu look_up(const int8_t *table, vu codes) {
+    uint8_t bytes[sizeof codes];
+    memcpy(bytes, &codes, sizeof codes);
+    for (size_t i = 0; i < sizeof codes; i++) bytes[i] = (uint8_t)table[bytes[i]];
+    memcpy(&codes, bytes, sizeof codes);
+    return codes;
+}
+
 INLINE vi dot_begin(int bits, vi start) { return start; }
 
 /* A byte times a byte fits in 16 bits, and every vector unit multiplies those. */

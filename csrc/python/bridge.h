@@ -33,8 +33,11 @@ PyObject *py_raise(const pi_call *call);
 /* The array's data, or NULL with a TypeError, unless it is contiguous, aligned, and of that type and rank. */
 void *py_array_data(PyObject *array, int type, int rank);
 
-/* module.c */
+/* weights.c */
 bool py_read_tensor(PyObject *description, pi_tensor *tensor);
+PyObject *py_quantize(PyObject *module, PyObject *arguments);
+PyObject *py_dequantize(PyObject *module, PyObject *arguments);
+PyObject *py_set_grid(PyObject *module, PyObject *arguments);
 
 /* gguf.c */
 PyObject *py_read_gguf(PyObject *module, PyObject *path);

@@ -202,9 +202,7 @@ static PyObject *sequence_truncate(PyObject *object, PyObject *arguments) {
     sequence_object *self = (sequence_object *)object;
     int length;
     if (!PyArg_ParseTuple(arguments, "i", &length) || !is_ready(self->owner)) return NULL;
-    self->sequence.token_count = PI_MIN(self->sequence.token_count, PI_MAX(length, 0));
-    self->sequence.cached = PI_MIN(self->sequence.cached, self->sequence.token_count);
-    if (length <= 0) pi_sequence_release(&self->sequence, &self->owner->engine->pages);
+    pi_sequence_truncate(&self->sequence, &self->owner->engine->pages, PI_MAX(length, 0));
     Py_RETURN_NONE;
 }
 
@@ -265,27 +263,38 @@ static PyObject *sequence_configure(PyObject *object, PyObject *arguments) {
     pi_sequence *sequence = &self->sequence;
     pi_sampler *sampler = &sequence->sampler;
     unsigned long long seed;
-    int ignore_eos;
+    int ignore_eos, logprobs;
     if (!is_ready(self->owner) ||
-        !PyArg_ParseTuple(arguments, "ididdKp", &sequence->tokens_left, &sampler->temperature, &sampler->top_k,
-                          &sampler->top_p, &sampler->min_p, &seed, &ignore_eos))
+        !PyArg_ParseTuple(arguments, "ididdKpp", &sequence->tokens_left, &sampler->temperature, &sampler->top_k,
+                          &sampler->top_p, &sampler->min_p, &seed, &ignore_eos, &logprobs))
         return NULL;
     sampler->random_state = seed;
     sequence->ignore_eos = ignore_eos;
+    sequence->wants_logprobs = logprobs;
     sequence->stop = sequence->tokens_left > 0 ? PI_RUNNING : PI_STOP_LENGTH;
     Py_RETURN_NONE;
 }
 
-static PyObject *sequence_tokens(PyObject *object, PyObject *arguments) {
-    sequence_object *self = (sequence_object *)object;
+/* Copies 4-byte items, from the index in `arguments` on. */
+static PyObject *copy_rest(const sequence_object *self, PyObject *arguments, const void *items, int count, int type) {
     int start;
     if (!PyArg_ParseTuple(arguments, "i", &start) || !is_idle(self->owner)) return NULL;
-    start = PI_MIN(PI_MAX(start, 0), self->sequence.token_count);
-    npy_intp count = self->sequence.token_count - start;
-    PyObject *array = PyArray_SimpleNew(1, &count, NPY_INT32);
-    if (array && count)
-        memcpy(PyArray_DATA((PyArrayObject *)array), self->sequence.tokens + start, (size_t)count * sizeof(int32_t));
+    npy_intp size = count - PI_MIN(PI_MAX(start, 0), count);
+    PyObject *array = PyArray_SimpleNew(1, &size, type);
+    if (array && size)
+        memcpy(PyArray_DATA((PyArrayObject *)array), (const int32_t *)items + count - size,
+               (size_t)size * sizeof(int32_t));
     return array;
+}
+
+static PyObject *sequence_tokens(PyObject *object, PyObject *arguments) {
+    sequence_object *self = (sequence_object *)object;
+    return copy_rest(self, arguments, self->sequence.tokens, self->sequence.token_count, NPY_INT32);
+}
+
+static PyObject *sequence_logprobs(PyObject *object, PyObject *arguments) {
+    sequence_object *self = (sequence_object *)object;
+    return copy_rest(self, arguments, self->sequence.logprobs, self->sequence.logprob_count, NPY_FLOAT32);
 }
 
 static PyObject *sequence_stop(PyObject *self, void *unused) {
@@ -317,6 +326,7 @@ static PyMethodDef sequence_methods[] = {
     {"feed", sequence_feed, METH_NOARGS, NULL},
     {"evaluate", sequence_evaluate, METH_O, NULL},
     {"configure", sequence_configure, METH_VARARGS, NULL},
+    {"logprobs", sequence_logprobs, METH_VARARGS, NULL},
     {"tokens", sequence_tokens, METH_VARARGS, NULL},
     {0},
 };

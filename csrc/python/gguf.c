@@ -38,7 +38,7 @@ static PyObject *value_of(const pi_gguf_entry *entry) {
     if (!array) return NULL;
     memcpy(PyArray_DATA((PyArrayObject *)array), entry->data, (size_t)PyArray_NBYTES((PyArrayObject *)array));
     if (entry->is_array) return array;
-    PyObject *number = PyObject_CallMethod(array, "item", NULL);
+    PyObject *number = PySequence_GetItem(array, 0);
     Py_DECREF(array);
     return number;
 }

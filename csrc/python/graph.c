@@ -8,15 +8,17 @@ static bool in_range(int index, int lowest, int count) {
 }
 
 static bool read_node(PyObject *fields, pi_graph *graph, pi_node *node) {
-    static char *keys[] = {"name",    "op",    "width",    "inputs",       "weight", "bias",
-                           "epsilon", "scale", "head_dim", "split_halves", NULL};
+    static char *keys[] = {"name", "op",       "width",  "inputs", "weight",     "bias",         "epsilon", "scale",
+                           "cap",  "head_dim", "window", "first",  "activation", "split_halves", "keeper",  NULL};
     const char *name, *op;
     PyObject *inputs, *nothing = PyTuple_New(0);
-    int weight = -1, bias = -1, split_halves = 0, indices[PI_MAX_INPUTS] = {0};
+    int weight = -1, bias = -1, split_halves = 0, keeper = pi_node_index(graph, node), indices[PI_MAX_INPUTS] = {0};
     node->scale = 1;
-    bool parsed = nothing && PyArg_ParseTupleAndKeywords(nothing, fields, "ssiO!|iiffip:node", keys, &name, &op,
-                                                         &node->width, &PyTuple_Type, &inputs, &weight, &bias,
-                                                         &node->epsilon, &node->scale, &node->head_dim, &split_halves);
+    bool parsed =
+        nothing && PyArg_ParseTupleAndKeywords(nothing, fields, "ssiO!|iifffiiiipi:node", keys, &name, &op,
+                                               &node->width, &PyTuple_Type, &inputs, &weight, &bias, &node->epsilon,
+                                               &node->scale, &node->cap, &node->head_dim, &node->window, &node->first,
+                                               &node->activation, &split_halves, &keeper);
     Py_XDECREF(nothing);
     if (!parsed || !PyArg_ParseTuple(inputs, "|iii:inputs", &indices[0], &indices[1], &indices[2])) return false;
     if (!pi_op_by_name(op, &node->op)) {
@@ -31,6 +33,8 @@ static bool read_node(PyObject *fields, pi_graph *graph, pi_node *node) {
         node->inputs[i] = &graph->nodes[indices[i]];
     }
     if (!in_range(weight, -1, graph->tensor_count) || !in_range(bias, -1, graph->tensor_count)) return false;
+    if (!in_range(keeper, 0, graph->node_count)) return false;
+    node->keeper = &graph->nodes[keeper];
     node->weight = weight < 0 ? NULL : &graph->tensors[weight];
     node->bias = bias < 0 ? NULL : &graph->tensors[bias];
     return true;

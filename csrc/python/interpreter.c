@@ -18,7 +18,7 @@ static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call
 
 static void discard(pi_device *device, pi_program *program) { free(program); }
 
-static pi_page *create_page(pi_device *device, pi_call *call) { return pi_alloc(1, sizeof(pi_page), call); }
+static pi_page *create_page(pi_device *device, int kind, pi_call *call) { return pi_alloc(1, sizeof(pi_page), call); }
 
 static void destroy_page(pi_device *device, pi_page *page) { free(page); }
 

@@ -63,43 +63,6 @@ void *py_array_data(PyObject *object, int type, int rank) {
     return NULL;
 }
 
-bool py_read_tensor(PyObject *description, pi_tensor *tensor) {
-    const char *name;
-    PyObject *blocks;
-    if (!PyArg_ParseTuple(description, "sO", &name, &blocks)) return false;
-    const pi_format *format = pi_format_by_name(name);
-    const uint8_t *data = py_array_data(blocks, NPY_UINT8, 2);
-    if (!data) return false;
-    npy_intp rows = PyArray_DIM((PyArrayObject *)blocks, 0), bytes = PyArray_DIM((PyArrayObject *)blocks, 1);
-    pi_call call = {0};
-    if (!format)
-        pi_fail(&call, PI_BAD_INPUT, "unknown weight type '%s'", name);
-    else if (bytes == 0 || bytes % format->block_bytes)
-        pi_fail(&call, PI_BAD_INPUT, "a row of %zd bytes is not whole %s blocks of %d", bytes, name,
-                format->block_bytes);
-    else if (rows > PI_MAX_WIDTH || bytes / format->block_bytes * format->block_weights > PI_MAX_WIDTH)
-        pi_fail(&call, PI_BAD_MODEL, "a matrix may have at most %d rows and columns", PI_MAX_WIDTH);
-    else
-        *tensor = (pi_tensor){format, data, (int)rows, (int)(bytes / format->block_bytes) * format->block_weights,
-                              py_is_in_file(blocks)};
-    if (call.status != PI_OK) py_raise(&call);
-    return call.status == PI_OK;
-}
-
-static PyObject *dequantize(PyObject *module, PyObject *arguments) {
-    pi_tensor tensor;
-    if (!py_read_tensor(arguments, &tensor)) return NULL;
-    PyObject *result = PyArray_SimpleNew(2, ((npy_intp[]){tensor.rows, tensor.columns}), NPY_FLOAT32);
-    if (!result) return NULL;
-    float *out = PyArray_DATA((PyArrayObject *)result);
-    py_call call;
-    py_call_begin(&call, NULL);
-    for (int row = 0; row < tensor.rows && pi_keep_going(&call.call, 0); row++)
-        pi_dequantize_row(&tensor, row, out + (size_t)row * tensor.columns);
-    if (!py_call_end(&call)) Py_CLEAR(result);
-    return result;
-}
-
 /* Takes over `item`. Drops the list if either is missing. */
 static void append(PyObject **list, PyObject *item) {
     if (*list && (!item || PyList_Append(*list, item))) Py_CLEAR(*list);
@@ -109,8 +72,8 @@ static void append(PyObject **list, PyObject *item) {
 static PyObject *formats(PyObject *module, PyObject *unused) {
     PyObject *list = PyList_New(0);
     for (const pi_format *format = pi_formats; list && format < pi_formats + pi_format_count; format++)
-        append(&list,
-               Py_BuildValue("sIii", format->name, format->gguf_type, format->block_weights, format->block_bytes));
+        append(&list, Py_BuildValue("sIiiN", format->name, format->gguf_type, format->block_weights,
+                                    format->block_bytes, PyBool_FromLong(format->pack || !format->unpack)));
     return list;
 }
 
@@ -133,9 +96,10 @@ static PyObject *vulkan_devices(PyObject *module, PyObject *validate) {
 }
 
 static PyMethodDef functions[] = {
-    {"read_gguf", py_read_gguf, METH_O, NULL},        {"dequantize", dequantize, METH_VARARGS, NULL},
-    {"formats", formats, METH_NOARGS, NULL},          {"cpu_tiers", cpu_tiers, METH_NOARGS, NULL},
-    {"vulkan_devices", vulkan_devices, METH_O, NULL}, {0},
+    {"read_gguf", py_read_gguf, METH_O, NULL},         {"quantize", py_quantize, METH_VARARGS, NULL},
+    {"dequantize", py_dequantize, METH_VARARGS, NULL}, {"set_grid", py_set_grid, METH_VARARGS, NULL},
+    {"formats", formats, METH_NOARGS, NULL},           {"cpu_tiers", cpu_tiers, METH_NOARGS, NULL},
+    {"vulkan_devices", vulkan_devices, METH_O, NULL},  {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pyinfer._engine", .m_size = -1,

@@ -10,20 +10,21 @@ typedef struct {
     pi_vk_buffer buffer;
 } vk_page;
 
+/* As shaders/cache.glsl lays it out. */
+static size_t head_bytes(const pi_device *device, int head_dim) {
+    return ((size_t)head_dim * sizeof(uint16_t) + sizeof(float)) * 2 * PI_PAGE_TOKENS;
+}
+
 static bool load(pi_device *device, const pi_graph *graph, pi_call *call) {
     pi_vk_model *model = (pi_vk_model *)device;
     model->graph = graph;
     model->weights = pi_alloc((size_t)graph->tensor_count, sizeof *model->weights, call);
     model->cache_offsets = pi_alloc((size_t)graph->node_count, sizeof *model->cache_offsets, call);
     if (!model->weights || !model->cache_offsets) return false;
-    for (int n = 0; n < graph->node_count; n++) {
-        const pi_node *node = &graph->nodes[n];
-        if (node->op != PI_OP_ATTENTION) continue;
-        size_t width = (size_t)node->inputs[1]->width, heads = width / (size_t)node->head_dim;
-        model->cache_offsets[n] = (uint32_t)model->page_bytes;
-        model->page_bytes += (width * sizeof(uint16_t) + heads * sizeof(float)) * 2 * PI_PAGE_TOKENS;
-    }
-    if (model->page_bytes > UINT32_MAX) return pi_fail(call, PI_DEVICE_FAILED, "a page of the cache would pass 4 GiB");
+    pi_lay_out_pages(graph, head_bytes, device, model->cache_offsets, model->page_bytes);
+    for (int kind = 0; kind < PI_PAGE_KINDS; kind++)
+        if (model->page_bytes[kind] > UINT32_MAX)
+            return pi_fail(call, PI_DEVICE_FAILED, "a page of the cache would pass 4 GiB");
     return pi_vk_upload_weights(model, call);
 }
 
@@ -44,6 +45,7 @@ static void discard(pi_device *device, pi_program *base) {
     for (int i = 0; i < PI_ARENA_COUNT; i++) pi_vk_destroy_buffer(gpu, &program->arenas[i]);
     for (int i = 0; i < OPERAND_COUNT; i++) pi_vk_destroy_buffer(gpu, &program->operands[i]);
     pi_vk_destroy_buffer(gpu, &program->partials);
+    pi_vk_destroy_buffer(gpu, &program->sorted);
     pi_vk_destroy_buffer(gpu, &program->host_step);
     pi_vk_destroy_buffer(gpu, &program->device_step);
     if (program->timestamps && !pi_vk_forked()) pi_vk.DestroyQueryPool(gpu->handle, program->timestamps, NULL);
@@ -56,12 +58,15 @@ static bool create_buffers(pi_vk_gpu *gpu, const pi_plan *plan, pi_vk_program *p
         const pi_node *node = stage->node;
         if (stage->op == PI_OP_ATTENTION)
             partial_floats = PI_MAX(partial_floats, (size_t)(node->width + 2 * node->width / node->head_dim));
-        if (stage->op != PI_OP_LINEAR) continue;
-        size_t groups = (size_t)PI_ROUND_UP(stage->inputs[0]->width, PI_GROUP * UNIT_GROUPS) / PI_GROUP;
+        if (!pi_multiplies(stage->op)) continue;
+        size_t groups = (size_t)PI_ROUND_UP(node->weight->columns, PI_GROUP * UNIT_GROUPS) / PI_GROUP;
+        size_t rows = (size_t)(plan->max_rows * pi_slots(stage) / pi_slots_sharing(stage));
         size_t *bytes = &operand_bytes[stage->aside ? OPERAND_ASIDE : 0];
-        *bytes = PI_MAX(*bytes, FACTOR_BYTES + (size_t)plan->max_rows * groups * OPERAND_GROUP_BYTES);
+        *bytes = PI_MAX(*bytes, FACTOR_BYTES + rows * groups * OPERAND_GROUP_BYTES);
     }
-    operand_bytes[1] = operand_bytes[0];
+    for (int i = 1; i < OPERAND_ASIDE; i++) operand_bytes[i] = operand_bytes[0];
+    size_t sorted_bytes = ORDER_AT + (size_t)plan->max_rows * PI_MAX_CHOSEN * sizeof(uint32_t);
+    if (!pi_vk_create_buffer(gpu, sorted_bytes, false, &program->sorted, call)) return false;
     for (int i = 0; i < OPERAND_COUNT; i++)
         if (!pi_vk_create_buffer(gpu, operand_bytes[i], false, &program->operands[i], call)) return false;
     for (int i = 0; i < PI_ARENA_COUNT; i++)
@@ -82,25 +87,35 @@ static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call
     return &program->base;
 }
 
-static pi_page *create_page(pi_device *device, pi_call *call) {
-    pi_vk_model *model = (pi_vk_model *)device;
-    vk_page *page = pi_alloc(1, sizeof *page, call);
-    if (page && pi_vk_create_buffer(&model->gpu, model->page_bytes, false, &page->buffer, call)) return &page->base;
-    free(page);
-    return NULL;
-}
-
 static void destroy_page(pi_device *device, pi_page *page) {
     pi_vk_destroy_buffer(&((pi_vk_model *)device)->gpu, &((vk_page *)page)->buffer);
     free(page);
 }
 
+static bool clear(pi_vk_model *model, VkBuffer buffer, pi_call *call) {
+    if (!pi_vk_begin_commands(&model->gpu, &model->clearing, call)) return false;
+    pi_vk.CmdFillBuffer(model->clearing, buffer, 0, VK_WHOLE_SIZE, 0);
+    pi_vk_barrier(model->clearing, VK_PIPELINE_STAGE_TRANSFER_BIT, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT);
+    return VK_TRY(call, EndCommandBuffer, model->clearing) && pi_vk_submit(&model->gpu, model->clearing, call) &&
+           pi_vk_wait(&model->gpu, call);
+}
+
+static pi_page *create_page(pi_device *device, int kind, pi_call *call) {
+    pi_vk_model *model = (pi_vk_model *)device;
+    vk_page *page = pi_alloc(1, sizeof *page, call);
+    if (!page) return NULL;
+    if (pi_vk_create_buffer(&model->gpu, model->page_bytes[kind], false, &page->buffer, call) &&
+        clear(model, page->buffer.handle, call))
+        return &page->base;
+    destroy_page(device, &page->base);
+    return NULL;
+}
+
 static pi_vk_shape shape_of(const pi_step *step) {
-    pi_vk_shape shape = {step->row_count, step->kept_count, 0, FIRST_PAGE_SLOTS, true, step->seconds != NULL};
-    for (int i = 0; i < step->row_count; i++) {
+    pi_vk_shape shape = {step->row_count,  step->run_count,      step->kept_count, 0,
+                         FIRST_PAGE_SLOTS, step->seconds != NULL};
+    for (int i = 0; i < step->row_count; i++)
         shape.longest = PI_MAX(shape.longest, PI_ROUND_UP(step->rows[i].position + 1, PI_PAGE_TOKENS));
-        if (i && step->rows[i].sequence == step->rows[i - 1].sequence) shape.decoding = false;
-    }
     while (shape.page_slots < step->page_count) shape.page_slots *= 2;
     return shape;
 }
@@ -120,10 +135,11 @@ static bool reserve_step_buffers(pi_vk_model *model, pi_vk_program *program, con
 static void write_step(const pi_graph *graph, const pi_step *step, const pi_vk_shape *shape, uint8_t *out) {
     pi_vk_step_layout layout = pi_vk_lay_out_step(graph, shape);
     memcpy(out + layout.rows, step->rows, (size_t)step->row_count * sizeof *step->rows);
+    memcpy(out + layout.runs, step->runs, (size_t)step->run_count * sizeof *step->runs);
     memcpy(out + layout.kept, step->kept, (size_t)step->kept_count * sizeof *step->kept);
     memcpy(out + layout.rotations, step->rotations, (size_t)step->row_count * graph->rotation_width * sizeof(float));
     for (int i = 0; i < step->page_count; i++)
-        ((Address *)(out + layout.pages))[i] = ((vk_page *)step->pages[i])->buffer.address;
+        ((Address *)(out + layout.pages))[i] = step->pages[i] ? ((vk_page *)step->pages[i])->buffer.address : 0;
 }
 
 /* Finds the shape's recording, or records it over the one that has gone unused the longest. */

@@ -21,7 +21,10 @@ typedef struct {
     bool is_software, is_portability_subset;
 } pi_vk_traits;
 
-#define SHADERS(X) X(rows) X(matvec) X(matvec_dot) X(halves) X(matmul) X(remember) X(attend) X(merge)
+#define SHADERS(X)                                                                                                     \
+    X(rows)                                                                                                            \
+    X(matvec)                                                                                                          \
+    X(matvec_dot) X(halves) X(matmul) X(remember) X(attend) X(merge) X(attend_many) X(route) X(sort) X(conv) X(delta)
 #define DECLARE_SHADER(name) SHADER_##name,
 typedef enum { SHADERS(DECLARE_SHADER) SHADER_COUNT } pi_vk_shader;
 

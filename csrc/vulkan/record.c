@@ -1,8 +1,6 @@
 /* Records a step: the copy of its inputs, then each stage's dispatches. */
 #include "recorder.h"
 
-#define ROW_THREADS 256
-
 void pi_vk_dispatch(pi_vk_recorder *recorder, pi_vk_kernel kernel, const void *arguments, size_t size,
                     pi_vk_grid grid) {
     if (recorder->call->status != PI_OK) return;
@@ -27,18 +25,16 @@ Address pi_vk_value(const pi_vk_recorder *recorder, const pi_node *node) {
     return recorder->program->arenas[place.arena].address + place.offset * sizeof(float);
 }
 
-const pi_vk_weight *pi_vk_weight_of(const pi_vk_recorder *recorder, const pi_tensor *tensor) {
-    static const pi_vk_weight none;
-    return tensor ? &recorder->model->weights[tensor - recorder->model->graph->tensors] : &none;
+Address pi_vk_weight(const pi_vk_recorder *recorder, const pi_tensor *tensor) {
+    return tensor ? recorder->model->weights[tensor - recorder->model->graph->tensors] : 0;
 }
 
-Rotations pi_vk_use_rope(const pi_vk_recorder *recorder, const pi_node *rope, pi_vk_kernel *kernel) {
-    if (!rope) return (Rotations){0};
-    kernel->HEAD_DIM = (uint32_t)rope->head_dim;
+Address pi_vk_use_rope(const pi_vk_recorder *recorder, const pi_node *rope, pi_vk_kernel *kernel) {
+    if (!rope) return 0;
+    kernel->ROTATIONS = (uint32_t)recorder->model->graph->rotation_width / 2;
     kernel->ROPE_PAIRS = (uint32_t)rope->weight->columns;
     kernel->SPLIT_HALVES = rope->split_halves;
-    return (Rotations){.angles = recorder->rotations + (size_t)rope->rotation * sizeof(float),
-                       .stride = (uint32_t)recorder->model->graph->rotation_width / 2};
+    return recorder->rotations + (size_t)rope->rotation * sizeof(float);
 }
 
 uint32_t pi_vk_threads(const pi_vk_recorder *recorder, uint32_t wanted) {
@@ -48,36 +44,21 @@ uint32_t pi_vk_threads(const pi_vk_recorder *recorder, uint32_t wanted) {
     return threads;
 }
 
-static void record_rows(pi_vk_recorder *recorder, const pi_stage *stage, uint32_t rows) {
-    const pi_node *node = stage->node;
-    pi_vk_kernel kernel = {.shader = SHADER_rows,
-                           .THREADS = pi_vk_threads(recorder, ROW_THREADS),
-                           .OP = stage->op,
-                           .COLUMNS = (uint32_t)node->width,
-                           .HEAD_DIM = 1};
-    struct RowArguments arguments = {
-        .inputs = {pi_vk_value(recorder, stage->inputs[0]), pi_vk_value(recorder, stage->inputs[1])},
-        .result = pi_vk_value(recorder, stage->outputs[0]),
-        .weight = pi_vk_weight_of(recorder, node->weight)->address,
-        .rows = stage->op == PI_OP_KEEP_ROWS ? recorder->kept : recorder->rows,
-        .count = rows,
-        .number = stage->op == PI_OP_NORM ? node->epsilon : node->scale};
-    if (stage->op == PI_OP_EMBED) kernel.FAMILY_0 = (uint32_t)node->weight->format->family;
-    if (stage->op == PI_OP_ROPE) arguments.rotations = pi_vk_use_rope(recorder, node, &kernel);
-    arguments.next = pi_vk_prepare_next(recorder, stage, &kernel);
-    pi_vk_grid grid = {PI_CEIL_DIV(kernel.COLUMNS, kernel.THREADS), stage->op == PI_OP_KEEP_ROWS ? 1 : rows, 1};
-    pi_vk_dispatch(recorder, kernel, &arguments, sizeof arguments, grid);
-}
-
 static void record_stage(pi_vk_recorder *recorder, const pi_stage *stage) {
     uint32_t rows = pi_vk_rows_of(recorder, stage);
     if (rows == 0) return;
-    if (stage->op == PI_OP_LINEAR)
-        pi_vk_record_linear(recorder, stage, rows);
-    else if (stage->op == PI_OP_ATTENTION)
-        pi_vk_record_attention(recorder, stage, rows);
-    else
-        record_rows(recorder, stage, rows);
+    if (stage->op == PI_OP_KEEP_ROWS) { /* rows move, so what was derived from them is void */
+        memset(recorder->operands, 0, sizeof recorder->operands);
+        recorder->sorted_route = NULL;
+    }
+    switch (stage->op) {
+    case PI_OP_LINEAR:
+    case PI_OP_EXPERTS: pi_vk_record_linear(recorder, stage, rows); break;
+    case PI_OP_ATTENTION: pi_vk_record_attention(recorder, stage, rows); break;
+    case PI_OP_CONV:
+    case PI_OP_DELTA: pi_vk_record_recurrent(recorder, stage); break;
+    default: pi_vk_record_rows(recorder, stage, rows);
+    }
 }
 
 bool pi_vk_record(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape *shape, VkCommandBuffer commands,
@@ -91,6 +72,7 @@ bool pi_vk_record(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape 
                                .commands = commands,
                                .call = call,
                                .rows = step + layout.rows,
+                               .runs = step + layout.runs,
                                .kept = step + layout.kept,
                                .rotations = step + layout.rotations,
                                .pages = step + layout.pages};

@@ -1,12 +1,22 @@
 /* Chooses and sizes the kernels of an attention stage. */
 #include "recorder.h"
 
-#define ENOUGH_WORKGROUPS 128 /* to keep a large GPU busy */
+#define ATTEND_ENOUGH_WORKGROUPS 128 /* to keep a large GPU busy */
+#define ATTEND_MOST_HEADS 4          /* for a workgroup */
+#define ATTEND_ONE_HEAD_THREADS 512
+#define ATTEND_MANY_HEADS_THREADS 256
+#define ATTEND_LONGEST_UNSPLIT 512
+#define ATTEND_MOST_SPANS 64
+#define MANY_LEAST_ROWS 16 /* of a sequence, on average, for the matrix units to take over */
+#define MANY_POSITIONS 32
+#define MANY_SUBGROUPS 8
 
-/* Query heads of one KV head share its loads, but sharing leaves fewer workgroups. */
+/* Query heads of one KV head share its loads, but sharing leaves fewer workgroups, and takes registers. */
 static uint32_t choose_block_heads(const pi_vk_kernel *kernel, uint32_t workgroups_for_each_head) {
-    uint32_t sharing = kernel->HEADS / kernel->KV_HEADS, block = 4;
-    while (block > 1 && (sharing % block || kernel->HEADS / block * workgroups_for_each_head < ENOUGH_WORKGROUPS))
+    uint32_t sharing = kernel->HEADS / kernel->KV_HEADS,
+             block = kernel->HEAD_DIM > 8 * kernel->TEAM ? 2 : ATTEND_MOST_HEADS;
+    while (block > 1 &&
+           (sharing % block || kernel->HEADS / block * workgroups_for_each_head < ATTEND_ENOUGH_WORKGROUPS))
         block--;
     return block;
 }
@@ -15,52 +25,103 @@ static uint32_t choose_threads(const pi_vk_recorder *recorder, const pi_vk_kerne
     const pi_vk_traits *traits = recorder->traits;
     uint32_t subgroup_bytes = kernel->BLOCK_HEADS * (kernel->HEAD_DIM + 2) * sizeof(float) + traits->subgroup * 12;
     uint32_t fitting = traits->limits.maxComputeSharedMemorySize / subgroup_bytes * traits->subgroup;
-    uint32_t wanted = PI_MIN(kernel->BLOCK_HEADS == 1 ? 512 : 256, kernel->TEAM * PI_PAGE_TOKENS / 4);
+    uint32_t wanted = PI_MIN(kernel->BLOCK_HEADS == 1 ? ATTEND_ONE_HEAD_THREADS : ATTEND_MANY_HEADS_THREADS,
+                             kernel->TEAM * PI_PAGE_TOKENS / 4);
     return pi_vk_threads(recorder, PI_MAX(PI_MIN(wanted, fitting), PI_MAX(traits->subgroup, PI_GROUP)));
+}
+
+static void record_each_token(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk_kernel kernel,
+                              struct AttentionArguments *arguments) {
+    uint32_t rows = arguments->count, longest = (uint32_t)recorder->shape->longest;
+    if (kernel.WINDOW) longest = PI_MIN(longest, kernel.WINDOW + PI_PAGE_TOKENS); /* spans start a little before it */
+    bool splits = longest > ATTEND_LONGEST_UNSPLIT && rows * kernel.KV_HEADS < ATTEND_ENOUGH_WORKGROUPS;
+    uint32_t most_spans = splits ? PI_MIN(MAX_PARTIAL_ROWS / rows, ATTEND_MOST_SPANS) : 1;
+    arguments->span = PI_ROUND_UP(PI_CEIL_DIV(longest, most_spans), PI_PAGE_TOKENS);
+    arguments->spans = PI_CEIL_DIV(longest, arguments->span);
+    pi_vk_kernel merge = {
+        .shader = SHADER_merge, .THREADS = kernel.THREADS, .HEAD_DIM = kernel.HEAD_DIM, .HEADS = kernel.HEADS};
+    kernel.shader = SHADER_attend;
+    kernel.PARTIAL = arguments->spans > 1;
+    kernel.BLOCK_HEADS = choose_block_heads(&kernel, rows * arguments->spans);
+    kernel.THREADS = choose_threads(recorder, &kernel);
+    if (kernel.PARTIAL || kernel.HEAD_DIM % PI_GROUP == 0)
+        arguments->next = pi_vk_prepare_next(recorder, stage, kernel.PARTIAL ? &merge : &kernel);
+    pi_vk_dispatch(recorder, kernel, arguments, sizeof *arguments,
+                   (pi_vk_grid){kernel.HEADS / kernel.BLOCK_HEADS, rows, arguments->spans});
+    if (kernel.PARTIAL)
+        pi_vk_dispatch(recorder, merge, arguments, sizeof *arguments,
+                       (pi_vk_grid){PI_CEIL_DIV(kernel.HEADS * kernel.HEAD_DIM, merge.THREADS), rows, 1});
+}
+
+/* How many subgroups the kernel on the matrix units can have; 0 if it doesn't suit the device or the step. */
+static uint32_t subgroups_for_many(const pi_vk_recorder *recorder, uint32_t head_dim) {
+    const pi_vk_traits *traits = recorder->traits;
+    if (traits->description.tier < PI_VULKAN_MATRIX || recorder->shape->rows < MANY_LEAST_ROWS * recorder->shape->runs)
+        return 0;
+    if (head_dim % MANY_POSITIONS || traits->subgroup < traits->matrix_m || traits->subgroup > 4 * traits->matrix_m)
+        return 0;
+    if (head_dim > 16 * traits->matrix_n) return 0; /* a subgroup's sums would not fit in its registers */
+    for (uint32_t subgroups = MANY_SUBGROUPS; subgroups * traits->subgroup >= MANY_POSITIONS; subgroups /= 2) {
+        uint32_t queries = subgroups * traits->matrix_m, head_bytes = 2 * head_dim + 16;
+        uint32_t bytes =
+            PI_MAX(2 * MANY_POSITIONS * head_bytes + queries * (4 * MANY_POSITIONS + 16), queries * head_bytes);
+        if (bytes + 4 * queries + 16 * MANY_POSITIONS <= traits->limits.maxComputeSharedMemorySize) return subgroups;
+    }
+    return 0;
+}
+
+static void record_many(pi_vk_recorder *recorder, uint32_t subgroups, pi_vk_kernel kernel,
+                        const struct AttentionArguments *arguments) {
+    kernel.shader = SHADER_attend_many;
+    kernel.THREADS = subgroups * recorder->traits->subgroup;
+    kernel.DEPTH = MANY_POSITIONS;
+    pi_vk_use_matrices(recorder, &kernel);
+    uint32_t runs = (uint32_t)recorder->shape->runs,
+             most_queries = (arguments->count - runs + 1) * kernel.HEADS / kernel.KV_HEADS;
+    pi_vk_dispatch(recorder, kernel, arguments, sizeof *arguments,
+                   (pi_vk_grid){kernel.KV_HEADS, PI_CEIL_DIV(most_queries, subgroups * kernel.MATRIX_M), runs});
 }
 
 void pi_vk_record_attention(pi_vk_recorder *recorder, const pi_stage *stage, uint32_t rows) {
     const pi_node *node = stage->node;
-    uint32_t head_dim = (uint32_t)node->head_dim, longest = (uint32_t)recorder->shape->longest;
     pi_vk_kernel kernel = {.shader = SHADER_remember,
                            .THREADS = pi_vk_threads(recorder, 128),
-                           .HEAD_DIM = head_dim,
-                           .HEADS = (uint32_t)node->width / head_dim,
-                           .KV_HEADS = (uint32_t)stage->inputs[1]->width / head_dim,
-                           .TEAM = 4};
-    while (kernel.TEAM * 8 < head_dim && kernel.TEAM < recorder->traits->subgroup) kernel.TEAM *= 2;
-    struct AttentionArguments arguments = {
-        .queries = pi_vk_value(recorder, stage->inputs[0]),
-        .keys = pi_vk_value(recorder, stage->inputs[1]),
-        .values = pi_vk_value(recorder, stage->inputs[2]),
-        .result = pi_vk_value(recorder, node),
-        .partials = recorder->program->partials.address,
-        .rows = recorder->rows,
-        .pages = recorder->pages,
-        .count = rows,
-        .layer_offset = recorder->model->cache_offsets[pi_node_index(recorder->model->graph, node)],
-        .scale = node->scale};
+                           .SCALE_BITS = pi_float_bits(node->scale),
+                           .CAP_BITS = pi_float_bits(node->cap),
+                           .GAINS = node->weight != NULL,
+                           .HEAD_DIM = (uint32_t)node->head_dim,
+                           .HEADS = (uint32_t)(node->width / node->head_dim),
+                           .KV_HEADS = (uint32_t)pi_kv_heads(node),
+                           .TEAM = 4,
+                           .WINDOW = (uint32_t)node->window};
+    while (kernel.TEAM * 8 < kernel.HEAD_DIM && kernel.TEAM < recorder->traits->subgroup) kernel.TEAM *= 2;
+    struct AttentionArguments arguments = {.sinks = pi_vk_weight(recorder, node->weight),
+                                           .result = pi_vk_value(recorder, node),
+                                           .partials = recorder->program->partials.address,
+                                           .rows = recorder->rows,
+                                           .runs = recorder->runs,
+                                           .pages = recorder->pages,
+                                           .count = rows,
+                                           .layer_offset = pi_vk_layer_offset(recorder, node)};
     arguments.rotations = pi_vk_use_rope(recorder, stage->rope, &kernel);
-    if (!recorder->shape->decoding)
+    for (int i = 0; i < PI_MAX_INPUTS; i++) {
+        const pi_node *norm = stage->head_norms[i];
+        arguments.inputs[i] = pi_vk_value(recorder, stage->inputs[i]);
+        if (!norm) continue;
+        kernel.NORM |= 1U << i;
+        kernel.EPSILON_BITS = pi_float_bits(norm->epsilon);
+        if (i < PI_COUNT(arguments.gains)) arguments.gains[i] = pi_vk_weight(recorder, norm->weight);
+    }
+
+    /* A token that is alone of its sequence is the only one to need its key and value in this step. */
+    bool alone = recorder->shape->runs == recorder->shape->rows, keeps = node->keeper == node;
+    if (keeps && !alone)
         pi_vk_dispatch(recorder, kernel, &arguments, sizeof arguments,
                        (pi_vk_grid){PI_CEIL_DIV(rows * kernel.KV_HEADS * kernel.TEAM, kernel.THREADS), 1, 1});
-
-    bool splits = longest > 512 && rows * kernel.KV_HEADS < ENOUGH_WORKGROUPS;
-    uint32_t most_spans = splits ? PI_MIN(MAX_PARTIAL_ROWS / rows, 64) : 1;
-    arguments.span = PI_ROUND_UP(PI_CEIL_DIV(longest, most_spans), PI_PAGE_TOKENS);
-    arguments.spans = PI_CEIL_DIV(longest, arguments.span);
-    pi_vk_kernel merge = {
-        .shader = SHADER_merge, .THREADS = kernel.THREADS, .HEAD_DIM = head_dim, .HEADS = kernel.HEADS};
-    kernel.shader = SHADER_attend;
-    kernel.WRITES_CACHE = (uint32_t)recorder->shape->decoding;
-    kernel.PARTIAL = arguments.spans > 1;
-    kernel.BLOCK_HEADS = choose_block_heads(&kernel, rows * arguments.spans);
-    kernel.THREADS = choose_threads(recorder, &kernel);
-    if (kernel.PARTIAL || head_dim % PI_GROUP == 0)
-        arguments.next = pi_vk_prepare_next(recorder, stage, kernel.PARTIAL ? &merge : &kernel);
-    pi_vk_dispatch(recorder, kernel, &arguments, sizeof arguments,
-                   (pi_vk_grid){kernel.HEADS / kernel.BLOCK_HEADS, rows, arguments.spans});
-    if (kernel.PARTIAL)
-        pi_vk_dispatch(recorder, merge, &arguments, sizeof arguments,
-                       (pi_vk_grid){PI_CEIL_DIV((uint32_t)node->width, merge.THREADS), rows, 1});
+    kernel.WRITES_CACHE = keeps && alone;
+    uint32_t subgroups = subgroups_for_many(recorder, kernel.HEAD_DIM);
+    if (subgroups)
+        record_many(recorder, subgroups, kernel, &arguments);
+    else
+        record_each_token(recorder, stage, kernel, &arguments);
 }

@@ -12,7 +12,7 @@ size_t pi_vk_tile_bytes(const pi_tensor *tensor) {
     int family = tensor->format->family;
     size_t bits = (size_t)(family & PI_BITS);
     if (family & PI_FLOAT) return (size_t)PI_ROUND_UP(tensor->columns, PI_GROUP) * bits / 8 * TILE_ROWS;
-    return units_of(tensor) * (bits * VECTOR_BYTES + (family & PI_NESTED ? 10 : 8)) * TILE_ROWS;
+    return units_of(tensor) * UNIT_BYTES(family) * TILE_ROWS;
 }
 
 static float largest_float(int family, const uint8_t *bytes, int count) {
@@ -42,50 +42,57 @@ static float pack_float_row(const pi_tensor *tensor, const uint8_t *source, size
     return largest_float(tensor->format->family, source, tensor->columns);
 }
 
-static void pack_group(int bits, const uint8_t *codes, size_t g, uint32_t *unit) {
-    size_t vector = 4 * TILE_ROWS; /* words from one of a row's vectors to the next */
-    uint32_t words[8];
-    pi_pack_group(codes, bits, words);
-    memcpy(unit + (bits == 8 ? 2 * g : g) * vector, words, VECTOR_BYTES);
-    if (bits == 8) memcpy(unit + (2 * g + 1) * vector, words + 4, VECTOR_BYTES);
-    if (bits == 5) unit[4 * vector + g] = words[4];
-    if (bits == 6) memcpy(unit + (4 + g / 2) * vector + g % 2 * 2, words + 4, 2 * sizeof *words);
+/* Puts the `count` words of a unit's group `g` into a plane of vectors. */
+static void put_words(const uint32_t *words, size_t count, size_t g, uint32_t *plane) {
+    uint32_t *at = plane + g * count / 4 * (4 * TILE_ROWS) + g * count % 4;
+    if (count >= 4) memcpy(at, words, VECTOR_BYTES);
+    if (count == 8) memcpy(at + 4 * TILE_ROWS, words + 4, VECTOR_BYTES);
+    for (size_t i = 0; count < 4 && i < count; i++) at[i] = words[i];
+}
+
+/* No weight of the block is larger, though its inner scales and codes may leave it well short. */
+static float block_bound(int family, pi_block *block) {
+    if (family & PI_NESTED) block->inner[0][0] = block->inner[0][1] = INT8_MAX;
+    if (family & PI_MINIFLOAT) return 4096;
+    float scale, minimum;
+    pi_block_scales(family, block, 0, &scale, &minimum);
+    return fabsf(scale) * (float)(family >= PI_TABLE ? 128 : 1 << (family & PI_BITS)) + fabsf(minimum);
 }
 
 static float pack_code_row(const pi_tensor *tensor, const uint8_t *source, size_t row, uint8_t *tile) {
     const pi_format *format = tensor->format;
-    int family = format->family, bits = family & PI_BITS, largest_scale = 0, largest_minimum = 0;
-    size_t units = units_of(tensor), unit_words = (size_t)bits * 4 * TILE_ROWS,
-           block_groups = (size_t)format->block_weights / PI_GROUP;
-    uint32_t *codes = (uint32_t *)tile;
-    uint16_t *scales = (uint16_t *)(codes + units * unit_words), *outer = scales + units * UNIT_GROUPS * TILE_ROWS;
-    pi_block block = {0};
+    int family = format->family, bits = family & PI_BITS;
+    size_t units = units_of(tensor), low = PI_LOW_BITS(family), scale_bytes = SCALE_BYTES(family);
+    size_t unit_words = (size_t)bits * 4 * TILE_ROWS, block_groups = (size_t)format->block_weights / PI_GROUP;
+    uint8_t *scales = tile + units * unit_words * sizeof(uint32_t),
+            *outer = scales + units * UNIT_GROUPS * TILE_ROWS * scale_bytes;
+    pi_block block = {0}, largest = {0};
     for (size_t b = 0; b < (size_t)(tensor->columns / format->block_weights); b++) {
         format->unpack(source + b * format->block_bytes, &block);
-        largest_scale = PI_MAX(largest_scale, block.scale & INT16_MAX);
-        largest_minimum = PI_MAX(largest_minimum, block.minimum & INT16_MAX);
-        if (family & PI_NESTED) {
-            outer[(b * TILE_ROWS + row) * 2] = block.scale;
-            outer[(b * TILE_ROWS + row) * 2 + 1] = block.minimum;
-        }
+        uint16_t halves[] = {block.scale, block.minimum};
+        largest.scale = PI_MAX(largest.scale, block.scale & INT16_MAX);
+        largest.minimum = PI_MAX(largest.minimum, block.minimum & INT16_MAX);
+        if ((uint8_t)block.inner[0][0] > (uint8_t)largest.inner[0][0]) largest.inner[0][0] = block.inner[0][0];
+        if (family & PI_NESTED) memcpy(outer + (b * TILE_ROWS + row) * sizeof halves, halves, sizeof halves);
         for (size_t i = 0; i < block_groups; i++) {
             size_t unit = (b * block_groups + i) / UNIT_GROUPS, g = (b * block_groups + i) % UNIT_GROUPS;
-            pack_group(bits, block.codes + i * PI_GROUP, g, codes + unit * unit_words + row * 4);
-            memcpy(&scales[(unit * TILE_ROWS + row) * UNIT_GROUPS + g],
-                   family & PI_NESTED ? (void *)block.inner[i] : (void *)&block.scale, 2);
+            uint32_t words[16], *codes = (uint32_t *)tile + unit * unit_words + row * 4;
+            pi_pack_group(block.codes + i * PI_GROUP, bits, words);
+            put_words(words, low, g, codes);
+            put_words(words + low, (size_t)bits - low, g, codes + low * 4 * TILE_ROWS);
+            const uint8_t *own = PI_INNER_BYTES(family) ? (const uint8_t *)block.inner[i] : (const uint8_t *)halves;
+            for (size_t k = 0; k < scale_bytes; k++)
+                scales[((unit * TILE_ROWS + row) * UNIT_GROUPS + g) * scale_bytes + k] = own[k];
         }
     }
-    float largest =
-        pi_half_to_float((uint16_t)largest_scale) * (float)(1 << bits) + pi_half_to_float((uint16_t)largest_minimum);
-    return family & PI_NESTED ? largest * 128 : largest;
+    return block_bound(family, &largest);
 }
 
-float pi_vk_pack_tile(const pi_tensor *tensor, int first_row, uint8_t *tile) {
-    int rows = PI_MIN(TILE_ROWS, tensor->rows - first_row);
-    if (rows < TILE_ROWS || tensor->columns % (PI_GROUP * UNIT_GROUPS)) memset(tile, 0, pi_vk_tile_bytes(tensor));
+float pi_vk_pack_tile(const pi_tensor *tensor, pi_band band, uint8_t *tile) {
+    if (band.rows < TILE_ROWS || tensor->columns % (PI_GROUP * UNIT_GROUPS)) memset(tile, 0, pi_vk_tile_bytes(tensor));
     float largest = 0;
-    for (int row = 0; row < rows; row++) {
-        const uint8_t *source = pi_row_data(tensor, first_row + row);
+    for (int row = 0; row < band.rows; row++) {
+        const uint8_t *source = pi_row_data(tensor, band.first_row + row);
         bool floats = tensor->format->family & PI_FLOAT;
         float bound = (floats ? pack_float_row : pack_code_row)(tensor, source, (size_t)row, tile);
         if (isfinite(bound)) largest = fmaxf(largest, bound); /* a bad row must spoil no other */

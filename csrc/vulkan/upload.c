@@ -35,14 +35,18 @@ static void pack_tiles(void *context, const pi_worker *worker) {
     packing *job = context;
     size_t tile_bytes = pi_vk_tile_bytes(job->tensor);
     PI_FOR_EACH_TASK (i, worker, job->tile_count) {
-        float largest = pi_vk_pack_tile(job->tensor, (job->first_tile + i) * TILE_ROWS, job->out + i * tile_bytes);
+        float largest = pi_vk_pack_tile(job->tensor, pi_find_band(job->tensor, TILE_ROWS, job->first_tile + i),
+                                        job->out + i * tile_bytes);
         unsigned bits = pi_float_bits(largest), seen = atomic_load(&job->largest_bits);
         while (bits > seen && !atomic_compare_exchange_weak(&job->largest_bits, &seen, bits)) continue;
     }
 }
 
+static int tile_count(const pi_tensor *tensor) { return tensor->matrices * pi_bands_in_matrix(tensor, TILE_ROWS); }
+
+/* Tiles come after a header, which ends with their half gain. */
 static size_t device_bytes(const pi_tensor *tensor, layout kind) {
-    if (kind == AS_TILES) return (size_t)PI_CEIL_DIV(tensor->rows, TILE_ROWS) * pi_vk_tile_bytes(tensor);
+    if (kind == AS_TILES) return ALIGNMENT + (size_t)tile_count(tensor) * pi_vk_tile_bytes(tensor);
     return kind == AS_VECTOR ? pi_row_bytes(tensor) : 0;
 }
 
@@ -67,9 +71,15 @@ static uint8_t *stage(uploader *up, size_t offset, size_t size, pi_call *call) {
     return staging->mapped + copy.srcOffset;
 }
 
-static bool stage_tiles(uploader *up, const pi_tensor *tensor, size_t offset, float *half_gain, pi_call *call) {
+static bool stage_copy(uploader *up, size_t offset, const void *data, size_t size, pi_call *call) {
+    uint8_t *room = stage(up, offset, size, call);
+    if (room) memcpy(room, data, size);
+    return room != NULL;
+}
+
+static bool stage_tiles(uploader *up, const pi_tensor *tensor, size_t offset, pi_call *call) {
     size_t tile_bytes = pi_vk_tile_bytes(tensor);
-    int tiles = PI_CEIL_DIV(tensor->rows, TILE_ROWS), at_once = (int)(up->staging[0].size / tile_bytes);
+    int tiles = tile_count(tensor), at_once = (int)(up->staging[0].size / tile_bytes);
     packing job = {.tensor = tensor};
     for (; job.first_tile < tiles; job.first_tile += at_once) {
         job.tile_count = PI_MIN(at_once, tiles - job.first_tile);
@@ -78,9 +88,9 @@ static bool stage_tiles(uploader *up, const pi_tensor *tensor, size_t offset, fl
             !pi_pool_run(up->pool, pack_tiles, &job, call))
             return false;
     }
-    if (tensor->in_file) pi_drop_file_pages(tensor->data, tensor->rows * pi_row_bytes(tensor));
-    *half_gain = pi_bits_float((268 - PI_MAX(job.largest_bits >> 23, 30)) << 23); /* as half_gain in common.glsl */
-    return true;
+    pi_drop_rows(tensor, 0, tensor->rows);
+    float half_gain = pi_bits_float((268 - PI_MAX(job.largest_bits >> 23, 30)) << 23); /* as in common.glsl */
+    return stage_copy(up, offset - sizeof half_gain, &half_gain, sizeof half_gain, call);
 }
 
 /* Starts a slab that holds tensor `first`, and as many whole tensors after it as fit. */
@@ -104,14 +114,12 @@ static bool upload_tensor(uploader *up, int t, pi_call *call) {
     size_t size = device_bytes(tensor, up->layouts[t]);
     bool full = !model->slab_count || up->slab_used == model->slabs[model->slab_count - 1].size;
     if (full && !add_slab(up, t, call)) return false;
-    size_t offset = up->slab_used;
-    model->weights[t].address = model->slabs[model->slab_count - 1].address + offset;
+    size_t offset = up->slab_used + (up->layouts[t] == AS_TILES ? ALIGNMENT : 0);
+    model->weights[t] = model->slabs[model->slab_count - 1].address + offset;
     up->slab_used += PI_ROUND_UP(size, ALIGNMENT);
     up->placed += size;
-    if (up->layouts[t] == AS_TILES) return stage_tiles(up, tensor, offset, &model->weights[t].half_gain, call);
-    uint8_t *room = stage(up, offset, size, call);
-    if (room) memcpy(room, tensor->data, size);
-    return room != NULL;
+    return up->layouts[t] == AS_TILES ? stage_tiles(up, tensor, offset, call)
+                                      : stage_copy(up, offset, tensor->data, size, call);
 }
 
 static bool upload_all(uploader *up, pi_call *call) {
@@ -119,13 +127,16 @@ static bool upload_all(uploader *up, pi_call *call) {
     pi_vk_gpu *gpu = &up->model->gpu;
     for (const pi_node *node = graph->nodes; node < graph->nodes + graph->node_count; node++) {
         if (node->bias) up->layouts[node->bias - graph->tensors] = AS_VECTOR;
-        if (node->op == PI_OP_NORM) up->layouts[node->weight - graph->tensors] = AS_VECTOR;
-        if (node->op == PI_OP_LINEAR || node->op == PI_OP_EMBED) up->layouts[node->weight - graph->tensors] = AS_TILES;
+        if (node->weight && node->op != PI_OP_ROPE)
+            up->layouts[node->weight - graph->tensors] =
+                pi_multiplies(node->op) || node->op == PI_OP_EMBED ? AS_TILES : AS_VECTOR;
     }
     size_t largest_piece = 0;
     for (int t = 0; t < graph->tensor_count; t++) {
         up->total += device_bytes(&graph->tensors[t], up->layouts[t]);
-        largest_piece = PI_MAX(largest_piece, pi_vk_tile_bytes(&graph->tensors[t]));
+        const pi_tensor *tensor = &graph->tensors[t];
+        largest_piece =
+            PI_MAX(largest_piece, up->layouts[t] == AS_TILES ? pi_vk_tile_bytes(tensor) : pi_row_bytes(tensor));
     }
     size_t staging_bytes = PI_MAX(largest_piece, PI_MIN(up->total, STAGING_BYTES));
     for (int i = 0; i < 2; i++)

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import Error
-from . import benchmark, describe, talk
+from . import benchmark, describe, make, talk
 from .shared import printable
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="pyinfer", description="Runs GGUF language models on CPUs and Vulkan GPUs.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (talk, describe, benchmark):
+    for module in (talk, describe, make, benchmark):
         module.add_commands(commands)
     if arguments and arguments[0] in commands.choices:  # options may then stand between the model and the prompt
         return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])

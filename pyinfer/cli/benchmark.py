@@ -11,7 +11,8 @@ from typing import Any
 from .. import hardware
 from ..bench import Result, Work, bench
 from ..errors import InputError
-from ..making.forge import SHAPES, forge
+from ..making.forge import forge
+from ..making.shapes import SHAPES
 from .shared import MODEL_HELP, add_command, add_json_option, add_load_options, load_model, print_json, print_table
 
 

@@ -1,111 +1,82 @@
-"""Turns a Hugging Face checkpoint into a GGUF file, keeping each matrix's type."""
+"""Making a GGUF file from a Hugging Face checkpoint, or from another GGUF file."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import models
+from ..arrays import Bytes
+from ..errors import InputError, ModelError
+from ..gguf_file import GGUFFile
+from ..weights import dequantize, quantize
 from .checkpoint import Checkpoint
+from .conversion import Conversion
+from .mixes import Mix
 from .vocabulary import vocabulary_metadata
 from .writer import PendingTensor, write_gguf
 
 VERSION = 1  # part of each cached conversion's name; raise it when the output changes
-Transform = Callable[[NDArray[Any]], NDArray[Any]]
+WEIGHTS_AT_ONCE = 1 << 22
 
 
-class Conversion:
-    """Starts with what most architectures share. An architecture's `convert` then adjusts it."""
-
-    def __init__(self, checkpoint: Checkpoint, architecture: str) -> None:
-        self.checkpoint = checkpoint
-        self.config = config = checkpoint.config
-        self.architecture = architecture
-        self.head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-        self.settings: dict[str, Any] = {
-            "block_count": config["num_hidden_layers"],
-            "context_length": config["max_position_embeddings"],
-            "embedding_length": config["hidden_size"],
-            "feed_forward_length": config["intermediate_size"],
-            "attention.head_count": config["num_attention_heads"],
-            "attention.head_count_kv": config.get("num_key_value_heads") or config["num_attention_heads"],
-            "attention.key_length": self.head_dim,
-            "attention.value_length": self.head_dim,
-            "attention.layer_norm_rms_epsilon": float(config["rms_norm_eps"]),
-        }
-        self.transforms: dict[str, Transform] = {}
-        """By role, such as "attn_q". They keep the shape."""
-        self.extra_tensors: dict[str, NDArray[Any]] = {}
-        self._read_rope(config.get("rope_parameters") or config.get("rope_scaling") or {})
-
-    def require(self, key: str, *allowed: Any) -> None:
-        if self.config.get(key, allowed[0]) not in allowed:
-            self.checkpoint.fail(f"config.json has {key} = {self.config[key]!r}, which is not supported")
-
-    def _read_rope(self, rope: dict[str, Any]) -> None:
-        base = float(rope.get("rope_theta", self.config.get("rope_theta", 10000)))
-        rotated = int(self.head_dim * rope.get("partial_rotary_factor", self.config.get("partial_rotary_factor", 1)))
-        self.settings |= {"rope.freq_base": base, "rope.dimension_count": rotated}
-        kind = rope.get("rope_type", rope.get("type", "default"))
-        if kind == "linear":
-            self.settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(rope["factor"])}
-        elif kind == "llama3":
-            # Slow pairs are stretched by the whole factor and fast ones not at all, with a ramp between.
-            turns = (
-                rope["original_max_position_embeddings"] * base ** -(np.arange(0, rotated, 2) / rotated) / (2 * np.pi)
-            )
-            kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
-            self.extra_tensors["rope_freqs.weight"] = 1 / kept
-        elif kind != "default":
-            self.checkpoint.fail(f"the RoPE scaling {kind!r} is not supported")
-
-    def tensors(self) -> list[PendingTensor]:
-        from gguf import MODEL_ARCH_NAMES, get_tensor_name_map
-
-        architecture = next(known for known, name in MODEL_ARCH_NAMES.items() if name == self.architecture)
-        names = get_tensor_name_map(architecture, self.settings["block_count"])
-        tensors = [_of_array(name, values) for name, values in self.extra_tensors.items()]
-        for source in self.checkpoint.tensor_names:
-            if not source.endswith("rotary_emb.inv_freq"):
-                name = names.get_name(source, try_suffixes=(".weight", ".bias"))
-                tensors.append(
-                    self._tensor(source, name or self.checkpoint.fail(f"the tensor {source!r} is not understood"))
-                )
-        return tensors
-
-    def _tensor(self, source: str, name: str) -> PendingTensor:
-        stored, shape = self.checkpoint.describe(source)
-        if stored not in ("F32", "F16", "BF16"):
-            self.checkpoint.fail(f"the tensor {source!r} is {stored}; only F32, F16 and BF16 checkpoints convert")
-        transform = self.transforms.get(name.split(".")[-2], np.asarray)
-        if len(shape) < 2:
-            return _of_array(name, transform(self.checkpoint.read(source).astype(np.float32)))
-        return PendingTensor(name, stored, shape, lambda: [transform(self.checkpoint.read(source)).view(np.uint8)])
+def _requantized(tensor: PendingTensor, type: str) -> Iterator[Bytes]:
+    row_bytes, step = replace(tensor, shape=tensor.shape[-1:]).size, max(1, WEIGHTS_AT_ONCE // tensor.shape[-1])
+    for piece in tensor.pieces():
+        rows = piece.reshape(-1, row_bytes)
+        for first in range(0, len(rows), step):
+            try:
+                yield quantize(dequantize(rows[first : first + step], tensor.type), type)
+            except InputError as error:
+                raise ModelError(f"the tensor {tensor.name!r:.100} can't be quantized: {error}") from None
 
 
-def _of_array(name: str, values: NDArray[Any]) -> PendingTensor:
-    return PendingTensor(name, "F32", values.shape, lambda: [values.astype(np.float32).view(np.uint8)])
+def _write(path: Path, metadata: Mapping[str, Any], tensors: list[PendingTensor], quant: str | None) -> None:
+    """Without a `quant`, matrices keep their types."""
+    mix = Mix(quant, {tensor.name: tensor.shape for tensor in tensors})
+    for index, tensor in enumerate(tensors):
+        type = mix.type_of(tensor.name) or tensor.type
+        if type != tensor.type:
+            tensors[index] = replace(tensor, type=type, data=partial(_requantized, tensor, type))
+    write_gguf(path, {**metadata, **mix.metadata()}, tensors, "Quantizing" if quant else "Converting")
 
 
-def convert(folder: Path, path: Path) -> None:
+def convert(folder: Path, path: Path, quant: str | None = None) -> None:
     checkpoint = Checkpoint(folder)
-    known = {kind: name for name in models.architectures() for kind in models.find(name).MODEL_TYPES}
+    known = {kind: name for name in models.architectures() for kind in getattr(models.find(name), "MODEL_TYPES", ())}
     kind = checkpoint.config.get("model_type")
     if not isinstance(kind, str) or kind not in known:
         checkpoint.fail(f"the model type {kind!r} is not supported; pyinfer converts {', '.join(known)}")
     architecture = known[kind]
+    module = models.find(architecture)
     try:
-        conversion = Conversion(checkpoint, architecture)
-        models.find(architecture).convert(conversion)
+        conversion = Conversion(checkpoint, architecture, getattr(module, "DEFAULTS", {}))
+        module.convert(conversion)
+        tensors = list(conversion.tensors())
+        vocabulary = {tensor.name: tensor.shape[0] for tensor in tensors}["token_embd.weight"]
         metadata = {
             "general.architecture": architecture,
             **{f"{architecture}.{key}": value for key, value in conversion.settings.items()},
-            **vocabulary_metadata(checkpoint, checkpoint.config["vocab_size"]),
+            **vocabulary_metadata(checkpoint, vocabulary, architecture),
         }
-        write_gguf(path, metadata, conversion.tensors(), "Converting")
-    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        checkpoint.fail(f"a setting is missing or invalid: {type(error).__name__}: {error}")
+        _write(path, metadata, tensors, quant)
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        checkpoint.fail(f"a setting or tensor is missing or invalid: {type(error).__name__}: {error}")
+
+
+def requantize(source: Path, path: Path, quant: str) -> None:
+    file = GGUFFile.open(source)
+    file.get("general.architecture", str)
+    weights = {name: file.tensor(name) for name in file.tensor_names}
+    tensors = [
+        PendingTensor(name, weight.type, weight.shape, partial(np.asarray, weight.blocks[None]))
+        for name, weight in weights.items()
+    ]
+    _write(path, file.stored_metadata, tensors, quant)

@@ -5,11 +5,10 @@ They load in other engines too, so speed and logits can be compared on the same 
 
 from __future__ import annotations
 
+import functools
 import math
 import zlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,50 +16,20 @@ import numpy as np
 
 from .. import models
 from ..arrays import Bytes
+from ..builder import Builder
 from ..errors import InputError
 from ..gguf_file import GGUFFile
-from ..models import Builder
 from ..text.encoders import SPACE_MARK, Kind
-from ..weights import Weight, dequantize, weight_type
-from .mixes import matrix_type
+from ..weights import Weight, dequantize, quantize, weight_type
+from .mixes import Mix
+from .shapes import SHAPES, Shape
 from .writer import PendingTensor, write_gguf
 
 POOL_WEIGHTS = 1 << 22  # a larger tensor repeats this many random weights, from random starts
 # Gains that push one kind of activation past 65504, the largest half.
-OUTLIERS = {"ffn": {"ffn_gate": 2.0**10, "ffn_up": 2.0**10}, "values": {"attn_v": 2.0**17}}
-
-
-@dataclass(frozen=True)
-class Shape:
-    architecture: str
-    quant: str
-    layers: int
-    width: int
-    ffn: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocabulary: int
-    context: int
-    rope_base: float = 10000.0
-    optional: tuple[str, ...] = ("output.weight",)
-    """The endings of the optional tensors that it has."""
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    gains: Mapping[str, float] = field(default_factory=dict)
-    """By role; they scale the weights."""
-
-    def tiny(self) -> Shape:
-        """The same features, at a size that runs in milliseconds."""
-        return replace(self, layers=2, width=256, ffn=256, heads=4, kv_heads=2, head_dim=64, vocabulary=384)
-
-
-SHAPES = {
-    "smollm2-135m": Shape("llama", "Q8_0", 30, 576, 1536, 9, 3, 64, 49152, 8192, 1e5, optional=()),
-    "tinyllama-1.1b": Shape("llama", "F16", 22, 2048, 5632, 32, 4, 64, 32000, 2048),
-    "llama-3.2-1b": Shape("llama", "Q4_K_M", 16, 2048, 8192, 32, 8, 64, 128256, 131072, 5e5, optional=()),
-    "llama-3.2-3b": Shape("llama", "Q4_K_M", 28, 3072, 8192, 24, 8, 128, 128256, 131072, 5e5, optional=()),
-    "llama-2-7b": Shape("llama", "Q4_0", 32, 4096, 11008, 32, 32, 128, 32000, 4096),
-    "llama-3.1-8b": Shape("llama", "Q4_K_M", 32, 4096, 14336, 32, 8, 128, 128256, 131072, 5e5),
+OUTLIERS = {
+    "ffn": dict.fromkeys(["ffn_gate", "ffn_up", "ffn_gate_exps", "ffn_up_exps"], 2.0**10),
+    "values": {"attn_v": 2.0**17},
 }
 
 
@@ -78,6 +47,8 @@ def metadata_of(shape: Shape) -> dict[str, Any]:
         "attention.layer_norm_rms_epsilon": 1e-5,
         **shape.settings,
     }
+    if shape.period:
+        settings["attention.sliding_window_pattern"] = np.arange(1, shape.layers + 1) % shape.period != 0
     words = [SPACE_MARK, *(f"{SPACE_MARK}w{index}" for index in range(shape.vocabulary - 260))]
     kinds = [Kind.UNKNOWN, Kind.CONTROL, Kind.CONTROL, *[Kind.BYTE] * 256, *[Kind.NORMAL] * len(words)]
     return {
@@ -101,64 +72,64 @@ class _Survey(Builder):
         self._shape = shape
         self.shapes: dict[str, tuple[int, ...]] = {}
 
-    def has(self, name: str) -> bool:
-        return any(f".{name}".endswith(f".{ending}") for ending in self._shape.optional)
+    def has(self, tensor: str) -> bool:
+        return tensor.removeprefix("/") in self._shape.optional
 
-    def weight(self, name: str, *shape: int | None) -> Weight:
-        *rows, columns = self.shapes[name] = tuple(size or self._shape.vocabulary for size in shape)
+    def weight(self, tensor: str, *shape: int | None) -> Weight:
+        *rows, columns = self.shapes[self.name(tensor)] = tuple(size or self._shape.vocabulary for size in shape)
         return Weight("F32", np.broadcast_to(np.ones(columns, np.float32).view(np.uint8), (*rows, 4 * columns)))
-
-
-# Where a block keeps its half-precision scale, when that is not at its start.
-_SCALE_OFFSETS = {"Q6_K": 208}
 
 
 def random_blocks(type: str, count: int, spread: float, rng: np.random.Generator) -> Bytes:
     """`count` valid blocks, one a row, whose weights have a mean near 0 and about that standard deviation."""
     stored = weight_type(type)
-    if stored.block_weights == 1:
-        values = rng.standard_normal((count, 1), np.float32) * np.float32(spread)
-        if type == "BF16":
-            return (values.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
-        return values.astype(np.float16 if type == "F16" else np.float32).view(np.uint8)
-    blocks = rng.integers(0, 256, (count, stored.block_bytes), np.uint8)
-    if type == "Q8_0":
-        blocks[blocks == 128] = 0  # no quantizer writes -128
-    if type in ("Q4_K", "Q5_K"):  # each group's minimum equals its scale, so that it is centred as a real one is
-        blocks[:, 8:12], blocks[:, 12:16] = blocks[:, 4:8], (blocks[:, 12:16] & 15) * 17
-    offset = _SCALE_OFFSETS.get(type, 0)
-    factors = np.array(
-        [{"Q4_K": [1, 7.5], "Q5_K": [1, 15.5]}.get(type, [1.0])]
-    )  # a minimum of half the range centres them
-    halves = blocks[:, offset : offset + 2 * factors.size]
-    halves[:] = factors.astype(np.float16).view(np.uint8)
-    scales = spread / dequantize(blocks[:1024], type).std() * rng.uniform(0.7, 1.3, (count, 1))
-    halves[:] = (scales * rng.choice([-1, 1], (count, 1)) * factors).astype(np.float16).view(np.uint8)
-    return blocks
+    if stored.writable:
+        return quantize(rng.standard_normal((count, stored.block_weights), np.float32) * np.float32(spread), type)
+    # Of random bytes, those blocks whose scales happen to come nearest.
+    blocks = rng.integers(0, 256, (32 * count, stored.block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        misses = np.abs(np.log(dequantize(blocks, type).std(axis=1) / spread))
+    return blocks[np.sort(np.argsort(misses)[:count])]
 
 
-def _random_data(name: str, type: str, size: tuple[int, ...], gain: float, seed: int) -> Iterator[Bytes]:
+def _random_data(
+    name: str, type: str, size: tuple[int, ...], gain: float, seed: int, pools: dict[Any, Bytes]
+) -> Iterator[Bytes]:
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
-    if len(size) == 1:
-        yield rng.normal(0 if name.endswith("bias") else 1, 0.1, size).astype(np.float32).view(np.uint8)
+    if len(size) == 1 or name.endswith(("bias", "norm.weight")):
+        mean, spread = (
+            (0, size[0] ** -0.5)
+            if "gate_inp_shexp" in name
+            else (0, 0.1)
+            if name.endswith("bias")
+            else (-0.5, 0.1)
+            if name.endswith("ssm_a")
+            else (1, 0.1)
+        )
+        yield (gain * rng.normal(mean, spread, size)).astype(np.float32).view(np.uint8)
         return
-    block_weights = weight_type(type).block_weights
-    left = math.prod(size) // block_weights
-    pool = random_blocks(type, min(left, POOL_WEIGHTS // block_weights), gain / math.sqrt(size[-1]), rng)
+    block_weights, spread = weight_type(type).block_weights, gain / math.sqrt(size[-1])
+    left, pool_blocks = math.prod(size) // block_weights, POOL_WEIGHTS // block_weights
+    if left < pool_blocks // 4:
+        yield random_blocks(type, left, spread, rng)
+        return
+    if (type, spread) not in pools:
+        pools[type, spread] = random_blocks(type, pool_blocks, spread, rng)
     while left:
-        start = 0 if left <= len(pool) else int(rng.integers(len(pool) // 2))
-        yield (part := pool[start : start + left])
+        yield (part := pools[type, spread][rng.integers(pool_blocks // 2) :][:left])
         left -= len(part)
 
 
 def forged_tensors(shape: Shape, seed: int = 0) -> list[PendingTensor]:
     survey = _Survey(shape)
     models.find(shape.architecture).build(survey)
+    mix, pools = Mix(shape.quant, survey.shapes), dict[Any, Bytes]()
     tensors = []
     for name, size in survey.shapes.items():
-        type = matrix_type(shape.quant, name, size, shape.layers, tied="output.weight" not in survey.shapes)
-        gain = shape.gains.get(name.split(".")[-2], 1)
-        tensors.append(PendingTensor(name, type, size, partial(_random_data, name, type, size, gain, seed)))
+        type, gain = mix.type_of(name) or "F32", shape.gains.get(name.removesuffix(".weight").split(".")[-1], 1)
+        tensors.append(
+            PendingTensor(name, type, size, functools.partial(_random_data, name, type, size, gain, seed, pools))
+        )
     return tensors
 
 

@@ -39,7 +39,7 @@ def _splitting_name(checkpoint: Checkpoint, definition: dict[str, Any]) -> str:
 
 
 def _from_json(
-    checkpoint: Checkpoint, definition: dict[str, Any]
+    checkpoint: Checkpoint, definition: dict[str, Any], architecture: str
 ) -> tuple[dict[int, tuple[str, float, int]], dict[str, Any]]:
     model = definition["model"]
     if model["type"] != "BPE":
@@ -64,7 +64,10 @@ def _from_json(
         )
         for piece, index in model["vocab"].items()
     }
-    return tokens, {"model": "llama", "add_space_prefix": adds_space}
+    kind = (
+        {"model": "gemma4", "merges": list(map(" ".join, merges))} if architecture == "gemma4" else {"model": "llama"}
+    )
+    return tokens, kind | {"add_space_prefix": adds_space}
 
 
 def _from_sentencepiece(checkpoint: Checkpoint) -> tuple[dict[int, tuple[str, float, int]], dict[str, Any]]:
@@ -96,12 +99,20 @@ def _chat_template(checkpoint: Checkpoint, config: dict[str, Any]) -> str | None
     )
 
 
-def vocabulary_metadata(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
+def vocabulary_metadata(checkpoint: Checkpoint, size: int, architecture: str) -> dict[str, Any]:
     """`size` is the number of embeddings; unused tokens fill any gap."""
     definition, config = checkpoint.json("tokenizer.json"), checkpoint.json("tokenizer_config.json")
     if not definition and not (checkpoint.folder / "tokenizer.model").exists():
         checkpoint.fail("there is neither a tokenizer.json nor a tokenizer.model")
-    tokens, settings = _from_json(checkpoint, definition) if definition else _from_sentencepiece(checkpoint)
+    # A converted SentencePiece model loses which of its pieces are matched whole, so the original comes first.
+    is_original = (checkpoint.folder / "tokenizer.model").exists() and (
+        not definition or definition["model"].get("byte_fallback")
+    )
+    tokens, settings = (
+        _from_sentencepiece(checkpoint)
+        if is_original and architecture != "gemma4"
+        else _from_json(checkpoint, definition, architecture)
+    )
     added = {int(index): token for index, token in config.get("added_tokens_decoder", {}).items()}
     for index, token in (added | {token["id"]: token for token in definition.get("added_tokens", [])}).items():
         tokens[index] = (token["content"], 0.0, Kind.CONTROL if token["special"] else Kind.USER_DEFINED)
@@ -113,7 +124,7 @@ def vocabulary_metadata(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
         p.replace(SPACE_MARK, " ") if k == Kind.USER_DEFINED else p for p, k in zip(pieces, kinds, strict=True)
     ]
     settings["token_type"] = list(map(int, kinds))
-    if settings["model"] == "llama":
+    if settings["model"] != "gpt2":
         settings["scores"] = list(scores)
 
     for role, key in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown")):

@@ -1,30 +1,31 @@
-"""Llama 1 to 3, and the many models that share its layers."""
+"""Llama 1 to 3, Mistral and Mixtral, and the many models that share their layers."""
 
 from typing import Any
 
 from numpy.typing import NDArray
 
-from ..making.convert import Conversion
-from ._builder import Builder
+from ..builder import Builder
+from ..making.conversion import Conversion
 
-MODEL_TYPES = ("llama",)
+MODEL_TYPES = ("llama", "mistral", "mixtral")
 
 
 def build(model: Builder) -> None:
     x = model.embed()
-    for layer in range(model.layers):
-        block = f"blk.{layer}"
-        attended = model.attention(block, model.norm(f"{block}.attn_norm", x), split_halves=False)
-        x = model.graph.add(f"{block}.attn_residual", x, attended)
-        x = model.graph.add(f"{block}.out", x, model.feed_forward(block, model.norm(f"{block}.ffn_norm", x)))
+    for _ in model.blocks():
+        attended = model.attention(model.norm("attn_norm", x), model.rope(split_halves=False), window=model.window())
+        x = model.add("attn_residual", x, attended)
+        feed_forward = model.experts if model.count("expert_count") else model.feed_forward
+        x = model.add("out", x, feed_forward(model.norm("ffn_norm", x)))
     model.logits(model.norm("output_norm", x))
 
 
 def convert(conversion: Conversion) -> None:
     conversion.require("hidden_act", "silu")
+    conversion.copy({"attention.sliding_window": "sliding_window"})
 
     def pair_neighbours(rows: NDArray[Any]) -> NDArray[Any]:
         """Checkpoints rotate a head's halves against each other; GGUF's llama rotates neighbours."""
         return rows.reshape(-1, 2, conversion.head_dim // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
-    conversion.transforms |= {"attn_q": pair_neighbours, "attn_k": pair_neighbours}
+    conversion.transforms["attn_[qk].*"] = pair_neighbours

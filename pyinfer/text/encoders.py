@@ -30,7 +30,7 @@ class SentencePiece:
 
     def __init__(self, file: GGUFFile, pieces: list[str], kinds: list[int]) -> None:
         self._file, self._pieces, self._kinds = file, pieces, kinds
-        self.adds_space = file.get("tokenizer.ggml.add_space_prefix", bool, True)
+        self.adds_space = file.get("tokenizer.ggml.add_space_prefix", bool, type(self) is SentencePiece)
 
     @cached_property
     def _processor(self) -> Any:
@@ -61,6 +61,29 @@ class SentencePiece:
         return piece.replace(SPACE_MARK, " ").encode()
 
 
+class RankedPieces(SentencePiece):
+    """Gemma 4's: SentencePiece's alphabet, merged by rank within each line."""
+
+    @cached_property
+    def _processor(self) -> Any:
+        from tokenizers import Regex, pre_tokenizers
+
+        tokenizer = _merging_tokenizer(self._file, self._pieces, byte_fallback=True)
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+        return tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self._processor.encode(text.replace(" ", SPACE_MARK)).ids
+        return ids
+
+
+def _merging_tokenizer(file: GGUFFile, pieces: list[str], **options: bool) -> Any:
+    from tokenizers import Tokenizer, models
+
+    merges = [tuple(merge.split(" ", 1)) for merge in file.get("tokenizer.ggml.merges", list)]
+    return Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges, **options))
+
+
 def _byte_alphabet() -> dict[str, bytes]:
     """Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on."""
     printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -87,11 +110,9 @@ class ByteLevel:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+        from tokenizers import Regex, normalizers, pre_tokenizers
 
-        merges = [tuple(merge.split(" ", 1)) for merge in self._file.get("tokenizer.ggml.merges", list)]
-        ids = {piece: index for index, piece in enumerate(self._pieces)}
-        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=self._splitting.whole_words))
+        tokenizer = _merging_tokenizer(self._file, self._pieces, ignore_merges=self._splitting.whole_words)
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._splitting.patterns]
         to_alphabet = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_alphabet])

@@ -12,7 +12,7 @@ import numpy as np
 from ..arrays import Ids, IdsLike, as_ids
 from ..errors import Error, InputError
 from ..gguf_file import GGUFFile
-from .encoders import ByteLevel, Kind, SentencePiece
+from .encoders import ByteLevel, Kind, RankedPieces, SentencePiece
 
 # Files often name only one of the tokens that end a turn.
 END_OF_TURN = {
@@ -82,6 +82,8 @@ class Tokenizer:
     def _encoder(self) -> SentencePiece | ByteLevel:
         if self._model == "llama":
             return SentencePiece(self._file, self.pieces, self._kinds)
+        if self._model == "gemma4":
+            return RankedPieces(self._file, self.pieces, self._kinds)
         if self._model == "gpt2":
             return ByteLevel(self._file, self.pieces, self._pre_tokenizer)
         self._file.fail(f"the tokenizer {self._model!r:.60} is not supported; token ids still work with logits")
@@ -136,7 +138,10 @@ class Tokenizer:
     def encode_parts(self, parts: Iterable[str | int], continues_text: bool = False) -> Ids:
         """Encodes plain text with control tokens' ids between. SentencePiece starts each new text with a space."""
         ids: list[int] = []
+        strips = self._model == "llama" and self._file.metadata.get("general.architecture") == "phi3"
         for part in parts:
+            if strips and isinstance(part, str) and ids and ids[-1] != self.bos_id:  # its control tokens eat spaces
+                part = part.lstrip()
             pieces = [part] if isinstance(part, int) else self._word_spellings.split(part)
             for index, piece in enumerate(pieces):
                 if isinstance(piece, int):

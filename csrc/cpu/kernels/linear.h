@@ -1,4 +1,5 @@
-/* The fused linear stage: norm, quantize, multiply, then bias and the tail. */
+/* The fused matrix stage: norm, quantize, multiply, then bias and the tail.
+ * Slots are prepared in the order of their experts, so that each expert's are adjacent. A linear has one expert. */
 #pragma once
 
 static void quantize_group(const float *x, pi_cpu_group *group) {
@@ -19,62 +20,69 @@ static void quantize_group(const float *x, pi_cpu_group *group) {
     group->negated_half_sums[1] = -(int32_t)second;
 }
 
-static void prepare_row(const pi_cpu_task *task, int row) {
+static int slot_at(const pi_cpu_task *task, int place) {
+    return task->stage->op == PI_OP_EXPERTS ? task->order[place] : place;
+}
+
+static void prepare_slot(const pi_cpu_task *task, int place) {
     const pi_stage *stage = task->stage;
-    int columns = stage->inputs[0]->width, float_segments = 0;
+    int columns = stage->node->weight->columns, float_segments = 0;
     for (int s = 0; s < stage->segment_count; s++)
         float_segments += (stage->segments[s]->weight->format->family & PI_FLOAT) != 0;
-    const float *x = task->inputs[0] + (size_t)row * columns;
-    float *floats = task->floats + row * pi_cpu_float_stride(columns);
+    const float *x = task->inputs[0] + (size_t)(slot_at(task, place) / pi_slots_sharing(stage)) * columns;
+    float *floats = task->floats + place * pi_cpu_float_stride(columns);
     if (stage->norm) {
-        normalize(stage->norm, x, floats);
+        normalize(stage->norm, 0, x, floats);
         x = floats;
     } else if (float_segments) {
         memcpy(floats, x, (size_t)columns * sizeof *x);
     }
     if (float_segments == stage->segment_count) return;
-    pi_cpu_group *groups = task->groups + row * pi_cpu_group_stride(columns);
+    pi_cpu_group *groups = task->groups + place * pi_cpu_group_stride(columns);
     for (int g = 0; g < columns / PI_GROUP; g++) quantize_group(x + g * PI_GROUP, &groups[g]);
 }
 
-/* One panel of one matrix, with its bias, for the tokens from `row` on. */
-INLINE void project(const pi_cpu_task *task, int segment, int panel, int row, int tokens, tile_row *out) {
+/* One panel of one expert's matrix, with its scale and bias, for the slots from `place` on. */
+INLINE void project(const pi_cpu_task *task, int segment, int expert, int panel, int place, int tokens, tile_row *out) {
     const pi_node *node = task->stage->segments[segment];
-    int family = node->weight->format->family, columns = node->weight->columns;
+    int family = node->weight->format->family, columns = node->weight->columns,
+        rows = node->weight->rows / node->weight->matrices;
     size_t stride = family & PI_FLOAT ? pi_cpu_float_stride(columns) : pi_cpu_group_stride(columns);
-    const void *x = family & PI_FLOAT ? (void *)(task->floats + row * stride) : (void *)(task->groups + row * stride);
+    const void *x =
+        family & PI_FLOAT ? (void *)(task->floats + place * stride) : (void *)(task->groups + place * stride);
     const pi_cpu_matrix *matrix = &task->matrices[segment];
-    multiply(family, tokens, matrix->panels + panel * matrix->panel_bytes, columns, x, stride, out);
-    for (int v = 0, first = panel * PANEL_ROWS; node->bias && v < 2 && first < node->width; v++, first += LANES) {
-        vf bias = load_some((const float *)node->bias->data + first, node->width - first);
-        for (int t = 0; t < tokens; t++) out[t][v] += bias;
+    multiply(family, tokens, matrix->panels + (expert * PI_CEIL_DIV(rows, PANEL_ROWS) + panel) * matrix->panel_bytes,
+             columns, x, stride, out);
+    if (!node->bias && node->scale == 1) return;
+    for (int v = 0, first = panel * PANEL_ROWS; v < 2 && first < rows; v++, first += LANES) {
+        vf bias =
+            node->bias ? load_some((const float *)node->bias->data + expert * rows + first, rows - first) : splat(0);
+        for (int t = 0; t < tokens; t++) out[t][v] = multiply_add(out[t][v], splat(node->scale), bias);
     }
 }
 
-static void run_panel(const pi_cpu_task *task, int segment, int panel, int first_row, int end_row) {
+static void run_panel(const pi_cpu_task *task, int segment, int expert, int panel, int first_place, int end_place) {
     const pi_stage *stage = task->stage;
-    int width = stage->outputs[segment]->width;
-    bool gated = pi_has_tail(stage, PI_OP_GLU);
-    for (int row = first_row; row < end_row; row += TILE_TOKENS) {
-        int tokens = PI_MIN(TILE_TOKENS, end_row - row);
-        tile_row results[TILE_TOKENS], ups[TILE_TOKENS];
-        project(task, segment, panel, row, tokens, results);
-        if (gated) project(task, 1, panel, row, tokens, ups);
+    int width = stage->outputs[segment]->width / pi_slots(stage);
+    bool is_gated = pi_has_tail(stage, PI_OP_GLU), adds = pi_has_tail(stage, PI_OP_ADD);
+    for (int place = first_place; place < end_place; place += TILE_TOKENS) {
+        int tokens = PI_MIN(TILE_TOKENS, end_place - place);
+        tile_row results[TILE_TOKENS], gates[TILE_TOKENS];
+        if (is_gated) project(task, 0, expert, panel, place, tokens, gates);
+        project(task, is_gated ? 1 : segment, expert, panel, place, tokens, results);
         for (int t = 0; t < tokens; t++) {
             for (int v = 0, first = panel * PANEL_ROWS; v < 2 && first < width; v++, first += LANES) {
-                size_t at = (size_t)(row + t) * width + first;
-                vf result = results[t][v];
-                if (gated) result = silu_gate(result, ups[t][v]);
-                if (pi_has_tail(stage, PI_OP_ADD)) result += load_some(task->inputs[1] + at, width - first);
-                if (pi_has_tail(stage, PI_OP_SCALE)) result *= stage->tail->scale;
-                store_some(task->outputs[segment] + at, result, width - first);
+                size_t at = (size_t)slot_at(task, place + t) * width + first;
+                vf other = is_gated ? gates[t][v] : adds ? load_some(task->inputs[1] + at, width - first) : splat(0);
+                store_some(task->outputs[segment] + at,
+                           stage->tail ? finish(stage->tail, results[t][v], other) : results[t][v], width - first);
             }
         }
     }
 }
 
 static void run_linear(const pi_cpu_task *task, const pi_step *step, int rows, const pi_worker *worker) {
-    PI_FOR_EACH_TASK (row, worker, rows) prepare_row(task, row);
+    PI_FOR_EACH_TASK (row, worker, rows) prepare_slot(task, row);
     pi_barrier(worker);
     int panels[PI_MAX_SEGMENTS] = {0}, total = 0;
     for (int s = 0; s < PI_MAX_SEGMENTS && task->stage->outputs[s]; s++)
@@ -82,6 +90,33 @@ static void run_linear(const pi_cpu_task *task, const pi_step *step, int rows, c
     PI_FOR_EACH_TASK (index, worker, total) {
         int segment = 0, panel = index;
         while (segment + 1 < PI_MAX_SEGMENTS && panel >= panels[segment]) panel -= panels[segment++];
-        run_panel(task, segment, panel, 0, rows);
+        run_panel(task, segment, 0, panel, 0, rows);
+    }
+}
+
+static void sort_slots(const pi_cpu_task *task, int rows) {
+    int experts = task->stage->node->weight->matrices, chosen = pi_slots(task->stage);
+    int32_t *starts = task->expert_starts;
+    const float *routes = task->inputs[1];
+    memset(starts, 0, (size_t)(experts + 1) * sizeof *starts);
+    for (int slot = 0; slot < rows * chosen; slot++) starts[(int)routes[slot / chosen * chosen + slot]]++;
+    for (int e = 0; e < experts; e++) starts[e + 1] += starts[e];
+    for (int slot = rows * chosen - 1; slot >= 0; slot--)
+        task->order[--starts[(int)routes[slot / chosen * chosen + slot]]] = slot;
+}
+
+static void run_experts(const pi_cpu_task *task, const pi_step *step, int rows, const pi_worker *worker) {
+    if (worker->index == 0) sort_slots(task, rows);
+    pi_barrier(worker);
+    PI_FOR_EACH_TASK (place, worker, rows * pi_slots(task->stage)) prepare_slot(task, place);
+    pi_barrier(worker);
+    const pi_tensor *weight = task->stage->node->weight;
+    const int32_t *starts = task->expert_starts;
+    int busy[PI_MAX_EXPERTS], busy_count = 0, panels = pi_bands_in_matrix(weight, PANEL_ROWS);
+    for (int e = 0; e < weight->matrices; e++)
+        if (starts[e] < starts[e + 1]) busy[busy_count++] = e;
+    PI_FOR_EACH_TASK (index, worker, busy_count * panels) {
+        int expert = busy[index / panels];
+        run_panel(task, 0, expert, index % panels, starts[expert], starts[expert + 1]);
     }
 }

@@ -35,32 +35,36 @@ INLINE void float_tile(int family, int tokens, const uint8_t *panel, int columns
         UNROLLED (v, 2) out[t][v] = sums[t][v];
 }
 
-/* Undoes pi_pack_group for the codes 4 * quad to 4 * quad + 3. */
-INLINE vu load_quad(int bits, const uint8_t *words, int quad) {
+/* Undoes pi_pack_group for one quad. A table's values come out as codes of 8 bits. */
+INLINE vu load_quad(int family, const uint8_t *words, int quad) {
     size_t stride = PANEL_ROWS * sizeof(uint32_t);
-    if (bits == 8) return (vu)load(words + quad * stride);
-    vu codes = (vu)load(words + quad / 2 * stride) >> quad % 2 * 4 & 0x0F0F0F0F;
-    if (bits == 4) return codes;
-    int first_bit = quad * (bits - 4), shift = first_bit % 8 - 4;
-    vu high = (vu)load(words + (4 + first_bit / 8) * stride);
-    return codes | ((shift < 0 ? high << -shift : high >> shift) & (bits == 5 ? 0x10101010 : 0x30303030));
+    int low = PI_LOW_BITS(family), high = (family & PI_BITS) - low, shift = quad * high % 8 - low;
+    vu codes = (vu)load(words + quad * low / 8 * stride) >> quad * low % 8 & 0x01010101U * ((1U << low) - 1);
+    if (high) {
+        vu plane = (vu)load(words + (low + quad * high / 8) * stride);
+        codes |= (shift < 0 ? plane << -shift : plane >> shift) & 0x01010101U * (((1U << high) - 1) << low);
+    }
+    if (family < PI_TABLE) return codes;
+    int8_t raised[16];
+    UNROLLED (i, 16) raised[i] = (int8_t)(pi_table_of(family)[i] ^ INT8_MIN);
+    return look_up(raised, codes);
 }
 
 /* The exact dot products of the codes, less the zero code, with the activations, over one half of a group or both. */
 INLINE void dot_codes(int family, int tokens, const uint8_t *words, const pi_cpu_group *x, size_t stride, int half,
                       vi dots[][2]) {
-    int bits = family & PI_BITS, quads = family & PI_HALF_GROUPS ? 4 : 8;
+    int bits = family >= PI_TABLE ? 8 : family & PI_BITS, quads = family & PI_HALF_GROUPS ? 4 : 8;
     vi starts[TILE_TOKENS];
     UNROLLED (t, tokens) {
         const int32_t *sums = x[t * stride].negated_half_sums;
-        starts[t] = splat_int(pi_zero_code(family) * (family & PI_HALF_GROUPS ? sums[half] : sums[0] + sums[1]));
+        starts[t] = splat_int(PI_ZERO_CODE(family) * (family & PI_HALF_GROUPS ? sums[half] : sums[0] + sums[1]));
         dots[t][0] = dots[t][1] = dot_begin(bits, starts[t]);
     }
     UNROLLED (i, quads) {
-        int quad = half * quads + i, lines = PI_CEIL_DIV(PANEL_ROWS * (4 * bits + 3), 64);
+        int quad = half * quads + i, lines = PI_CEIL_DIV(PANEL_ROWS * (4 * (family & PI_BITS) + 3), 64);
         if (tokens < TILE_TOKENS) /* spread out: in a burst, some are dropped */
             prefetch_ahead(words + quad * lines / 8 * 64, ((quad + 1) * lines / 8 - quad * lines / 8) * 64);
-        vu codes[2] = {load_quad(bits, words, quad), load_quad(bits, words + sizeof(vu), quad)};
+        vu codes[2] = {load_quad(family, words, quad), load_quad(family, words + sizeof(vu), quad)};
         UNROLLED (t, tokens) {
             int32_t four;
             memcpy(&four, x[t * stride].codes + 4 * quad, sizeof four);
@@ -71,26 +75,34 @@ INLINE void dot_codes(int family, int tokens, const uint8_t *words, const pi_cpu
         UNROLLED (v, 2) dots[t][v] = dot_end(bits, dots[t][v], starts[t]);
 }
 
-INLINE vf load_scales(int family, const uint8_t *outer, const uint8_t *inner, int v) {
-    vf scales = load_halves(outer + v * LANES * sizeof(uint16_t));
-    return family & PI_NESTED ? scales * to_floats(load_bytes(inner + v * LANES)) : scales;
+/* As pi_block_scales, for the rows of vector `v` of a panel. */
+INLINE vf load_scales(int family, const uint8_t *header, const uint8_t *group, int half, int v, vf *minimums) {
+    vi inner = PI_INNER_BYTES(family) ? load_bytes(group + half * PANEL_ROWS + v * LANES) : splat_int(1);
+    if (family & PI_POWER) return (vf)((max_ints(inner & 255, splat_int(1)) - 1) << 23);
+    if (family & PI_MINIFLOAT) return blend(inner < 8, to_floats(inner) * 0x1p-10F, (vf)((inner << 20) + (119 << 23)));
+    vf scales = load_halves(header + v * LANES * sizeof(uint16_t)) * pi_unit_of(family);
+    if (family & PI_MINIMUM) *minimums = load_halves(header + (PANEL_ROWS + v * LANES) * sizeof(uint16_t));
+    if (!(family & PI_NESTED)) return scales;
+    bool share_a_byte = family & PI_MINIMUM && family & PI_HALF_GROUPS;
+    if (family & PI_MINIMUM)
+        *minimums *= to_floats(share_a_byte ? inner >> 4 & 15 : load_bytes(group + PANEL_ROWS + v * LANES));
+    return scales * to_floats(share_a_byte ? inner & 15 : inner);
 }
 
 INLINE void add_group(int family, int tokens, const uint8_t *header, const uint8_t *group, const pi_cpu_group *x,
                       size_t stride, tile_row *sums) {
-    const uint8_t *words = group + (family & PI_NESTED ? 2 * PANEL_ROWS : 0);
     int parts = family & PI_HALF_GROUPS ? 2 : 1;
     UNROLLED (half, parts) {
         vi dots[TILE_TOKENS][2];
-        dot_codes(family, tokens, words, x, stride, half, dots);
+        dot_codes(family, tokens, group + PI_INNER_BYTES(family) * PANEL_ROWS, x, stride, half, dots);
         UNROLLED (v, 2) {
-            vf scales = load_scales(family, header, group + half * PANEL_ROWS, v), minimums = {0};
-            if (family & PI_MINIMUM)
-                minimums = load_scales(family, header + PANEL_ROWS * sizeof(uint16_t), group + PANEL_ROWS, v);
+            vf minimums = {0}, scales = load_scales(family, header, group, half, v, &minimums);
             UNROLLED (t, tokens) {
+                const pi_cpu_group *input = &x[t * stride];
                 vf product = to_floats(dots[t][v]) * scales;
-                if (family & PI_MINIMUM) product = multiply_add(-minimums, splat(x[t * stride].sum), product);
-                sums[t][v] = multiply_add(product, splat(x[t * stride].scale), sums[t][v]);
+                vf sum = parts == 1 ? splat(input->sum) : -to_floats(splat_int(input->negated_half_sums[half]));
+                if (family & PI_MINIMUM) product = multiply_add(-minimums, sum, product);
+                sums[t][v] = multiply_add(product, splat(input->scale), sums[t][v]);
             }
         }
     }
@@ -99,12 +111,12 @@ INLINE void add_group(int family, int tokens, const uint8_t *header, const uint8
 INLINE void code_tile(int family, int tokens, const uint8_t *panel, int columns, const pi_cpu_group *x, size_t stride,
                       tile_row *out) {
     int block_groups = family & PI_NESTED ? PI_NESTED_BLOCK / PI_GROUP : 1;
-    int group_bytes = PANEL_ROWS * ((family & PI_BITS) * 4 + (family & PI_NESTED ? 2 : 0));
+    int group_bytes = PANEL_ROWS * ((family & PI_BITS) * 4 + PI_INNER_BYTES(family));
     tile_row sums[TILE_TOKENS];
     UNROLLED (t, tokens) sums[t][0] = sums[t][1] = splat(0);
     for (const pi_cpu_group *end = x + columns / PI_GROUP; x < end;) {
         const uint8_t *header = panel;
-        panel += PANEL_ROWS * (family & PI_MINIMUM ? 4 : 2);
+        panel += PANEL_ROWS * PI_OUTER_BYTES(family);
 #pragma GCC unroll 1
         for (int g = 0; g < block_groups; g++, x++, panel += group_bytes) {
             add_group(family, tokens, header, panel, x, stride, sums);

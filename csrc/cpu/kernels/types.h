@@ -6,6 +6,7 @@
  *   vi   load_bytes(const void *)              LANES signed bytes
  *   void store_halves(void *, vf)
  *   void store_bytes(void *, vi)               from values between -127 and 127
+ *   vu   look_up(const int8_t *table, vu codes)   for each byte, its entry in a table of 16
  *   vi   dot_begin(int bits, vi start)         opens a sum over at most one group of codes with `bits` bits
  *   vi   dot_add(int bits, vi sum, vu codes, vi x)   adds, in each lane, four unsigned codes times four signed bytes
  *   vi   dot_end(int bits, vi sum, vi start)   `start` plus all the products

@@ -1,6 +1,7 @@
 /* Vector arithmetic that is the same in every tier. Nothing here turns NaN into a number. */
 #pragma once
 
+#include <float.h>
 #include <math.h>
 
 INLINE vf splat(float x) { return x - (vf){0}; }
@@ -86,4 +87,34 @@ INLINE vf exponential(vf x) {
     return blend(vanishes, splat(0), series * (vf)(((vu)rounded + 127) << 23));
 }
 
-INLINE vf silu_gate(vf gate, vf up) { return gate / (1.0F + exponential(-gate)) * up; }
+/* Turns infinities into NaN, ahead of a function that would level them off. */
+INLINE vf poison(vf x) { return multiply_add(x, splat(0), x); }
+
+INLINE vf sigmoid(vf x) { return 1.0F / (1.0F + exponential(-x)); }
+
+INLINE vf at_most(vf x, float limit) { return blend(x > limit, splat(limit), x); }
+
+/* cap * tanh(x / cap). Near zero a series takes over, where the quotient would lose its digits. */
+INLINE vf soft_cap(vf x, float cap) {
+    vf y = poison(x) * (1 / cap), square = y * y;
+    vf series = y * (1.0F + square * (-1 / 3.0F + square * (2 / 15.0F + square * (-17 / 315.0F))));
+    return blend(square < 0.04F, series, 2.0F * sigmoid(2.0F * y) - 1.0F) * cap;
+}
+
+INLINE vf gated(int activation, vf gate, vf up) {
+    switch (activation) {
+    case PI_SILU: return gate * sigmoid(gate) * up;
+    case PI_GELU: return gate * sigmoid(1.59576912F * (gate + 0.044715F * gate * gate * gate)) * up;
+    case PI_SIGMOID: return sigmoid(poison(gate)) * up;
+    default:
+        gate = at_most(poison(gate), 7);
+        return gate * sigmoid(1.702F * gate) * (1.0F - at_most(-at_most(poison(up), 7), 7));
+    }
+}
+
+/* The element-wise ops, as nodes of their own or as the tail of another. A glu's `other` is its gate. */
+INLINE vf finish(const pi_node *node, vf x, vf other) {
+    if (node->op == PI_OP_GLU) return gated(node->activation, other, x);
+    if (node->op == PI_OP_ADD) return (x + other) * node->scale;
+    return node->cap > 0 ? soft_cap(x * node->scale, node->cap) : x * node->scale;
+}
