@@ -125,7 +125,7 @@ static void fuse_attention(const fusion *f, pi_stage *stage) {
     const pi_node *first = stage->inputs[0];
     for (int i = 0; i < rotated; i++) {
         const pi_node *rope = stage->inputs[i];
-        if (!is_head_op(f, stage, i, PI_OP_ROPE) || rope->rotation != first->rotation ||
+        if (!is_head_op(f, stage, i, PI_OP_ROPE) || rope->weight->columns % 4 || rope->rotation != first->rotation ||
             rope->split_halves != first->split_halves)
             return;
     }

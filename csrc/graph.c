@@ -170,7 +170,7 @@ static void assign_rotation(pi_graph *graph, pi_node *node) {
         }
     }
     node->rotation = graph->rotation_width;
-    graph->rotation_width += 2 * node->weight->columns;
+    graph->rotation_width += PI_ROUND_UP(2 * node->weight->columns, 4); /* shaders load whole vectors */
 }
 
 bool pi_graph_validate(pi_graph *graph, pi_call *call) {
@@ -206,5 +206,6 @@ void pi_graph_rotations(const pi_graph *graph, int position, float *row) {
             row[done++] = cosf(angle) * node->scale;
             row[done++] = sinf(angle) * node->scale;
         }
+        done = PI_ROUND_UP(done, 4);
     }
 }

@@ -7,8 +7,8 @@
 
 /* One kernel. Beside plain nodes there are these fused forms:
  *   linear, experts: [norm ->] up to three matrices over one input [-> glu, add or scale]
- *   attention:       [norms of each head ->] [RoPE of the queries and the keys ->] the cache write -> attention
- *   norm, mix:       the op [-> add, or glu with the op's value as the ungated half] */
+ *   attention:       [norms of each head ->] [RoPE of queries and keys, in whole vectors ->] the cache write ->
+ * attention norm, mix:       the op [-> add, or glu with the op's value as the ungated half] */
 typedef struct {
     pi_op op;
     const pi_node *node;

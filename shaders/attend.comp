@@ -7,43 +7,52 @@
 #include "operand.glsl"
 
 const uint TEAMS = THREADS / TEAM, SUBGROUPS = THREADS / SUBGROUP;
-const uint BATCH = CHUNKS == 1 ? 4 : 1; // positions that a team loads at once; TEAMS * BATCH divides a page
+const uint BATCH = DEPTH, STRIDE = TEAMS * BATCH; // positions that a team loads at once; the stride divides a page
 const float LOWEST = -3e38;
 
-shared float merged_sums[SUBGROUPS * BLOCK_HEADS * HEAD_DIM];
+shared vec4 merged_sums[SUBGROUPS * BLOCK_HEADS * HEAD_DIM / 4];
 shared vec2 merged_softmax[SUBGROUPS * BLOCK_HEADS];
 
-float queries[BLOCK_HEADS][MAX_CHUNKS * 8], sums[BLOCK_HEADS][CHUNKS * 8];
+vec4 queries[BLOCK_HEADS][QUADS], sums[BLOCK_HEADS][QUADS];
 float peaks[BLOCK_HEADS], totals[BLOCK_HEADS];
+uvec4 keys[BATCH][CHUNKS], values[BATCH][CHUNKS];
+vec2 scales[BATCH];
 
-float element(uvec4 halves[MAX_CHUNKS], uint i) { return unpackHalf2x16(halves[i / 8][i / 2 % 4])[i % 2]; }
+vec4 to_floats(uvec4 halves, uint quad) { return vec4(unpackHalf2x16(halves[quad % 2 * 2]), unpackHalf2x16(halves[quad % 2 * 2 + 1])); }
 
-float score(uint h, Entry entry) {
-    float sum = 0;
-    UNROLLED(i, CHUNKS * 8) sum += queries[h][i] * element(entry.key, i);
-    return to_score(team_sum(sum) * entry.scales.x);
+// Slots past the sequence's end hold zeros or an earlier sequence's halves, and go unused.
+void fetch(uint row, uint kv_head, uint start) {
+    Address head = find_head(row, start, kv_head);
+    UNROLLED(b, BATCH) {
+        uint slot = start % PI_PAGE_TOKENS + b * TEAMS + gl_LocalInvocationIndex / TEAM;
+        UNROLLED(c, CHUNKS) {
+            keys[b][c] = in_head(c) ? Words4(head).at[slot * HEAD_VECTORS + vector_of(c)] : uvec4(0);
+            values[b][c] = in_head(c) ? Words4(head).at[VALUES_AT + slot * HEAD_VECTORS + vector_of(c)] : uvec4(0);
+        }
+        scales[b] = Floats2(head).at[SCALES_AT + slot];
+    }
 }
 
-// Takes in the entries for the positions from `first` on, as far as they lie in [begin, end).
-void take_in(Entry entries[BATCH], uint first, uint begin, uint end) {
-    bool seen[BATCH];
-    UNROLLED(b, BATCH) seen[b] = first + b >= begin && first + b < end;
+// Takes in the fetched positions, as far as they lie in [begin, end).
+void take_in(uint start, uint begin, uint end) {
     UNROLLED(h, BLOCK_HEADS) {
         float scores[BATCH], peak = peaks[h];
+        bool seen[BATCH];
         UNROLLED(b, BATCH) {
-            scores[b] = score(h, entries[b]);
+            vec4 products = vec4(0);
+            UNROLLED(q, QUADS) products += queries[h][q] * to_floats(keys[b][q / 2], q);
+            scores[b] = to_score(team_sum(products.x + products.y + products.z + products.w) * scales[b].x);
+            seen[b] = start + b * TEAMS + gl_LocalInvocationIndex / TEAM - begin < end - begin;
             if (seen[b] && scores[b] > peak) peak = scores[b];
         }
         float decay = exp(peaks[h] - peak);
         peaks[h] = peak;
         totals[h] *= decay;
-        UNROLLED(i, CHUNKS * 8) sums[h][i] *= decay;
+        UNROLLED(q, QUADS) sums[h][q] *= decay;
         UNROLLED(b, BATCH) {
-            if (!seen[b]) continue;
-            float weight = exp(scores[b] - peak);
+            float weight = seen[b] ? exp(scores[b] - peak) : 0, scaled = seen[b] ? weight * scales[b].y : 0;
             totals[h] += weight;
-            weight *= entries[b].scales.y;
-            UNROLLED(i, CHUNKS * 8) sums[h][i] += weight * element(entries[b].value, i);
+            UNROLLED(q, QUADS) sums[h][q] += scaled * to_floats(values[b][q / 2], q);
         }
     }
 }
@@ -58,10 +67,10 @@ void merge_teams() {
         DOUBLING(distance, TEAM, SUBGROUP) total += subgroupShuffleXor(total, distance);
         uint at = thread / SUBGROUP * BLOCK_HEADS + h;
         if (thread % SUBGROUP == 0) merged_softmax[at] = vec2(peak, total);
-        UNROLLED(i, CHUNKS * 8) {
-            float sum = sums[h][i] * decay;
+        UNROLLED(q, QUADS) {
+            vec4 sum = sums[h][q] * decay;
             DOUBLING(distance, TEAM, SUBGROUP) sum += subgroupShuffleXor(sum, distance);
-            if (thread % SUBGROUP < TEAM && in_head(i / 8)) merged_sums[at * HEAD_DIM + vector_of(i / 8) * 8 + i % 8] = sum;
+            if (thread % SUBGROUP < TEAM && in_head(q / 2)) merged_sums[at * HEAD_DIM / 4 + vector_of(q / 2) * 2 + q % 2] = sum;
         }
     }
     barrier();
@@ -78,7 +87,7 @@ void store_column(uint row, uint first_head, uint index) {
             vec2 softmax = merged_softmax[s * BLOCK_HEADS + h];
             float decay = exp(softmax.x - peak);
             total += softmax.y * decay;
-            sum += merged_sums[s * BLOCK_HEADS * HEAD_DIM + index] * decay;
+            sum += merged_sums[(s * BLOCK_HEADS * HEAD_DIM + index) / 4][index % 4] * decay;
         }
         if (PARTIAL != 0) {
             uint at = ((row * HEADS + first_head + h) * args.spans + gl_WorkGroupID.z) * (HEAD_DIM + 2);
@@ -94,33 +103,34 @@ void store_column(uint row, uint first_head, uint index) {
 
 void main() {
     uint row = gl_WorkGroupID.y, first_head = gl_WorkGroupID.x * BLOCK_HEADS, kv_head = first_head / (HEADS / KV_HEADS);
-    uint team = gl_LocalInvocationIndex / TEAM, position = position_of(row);
+    uint team = gl_LocalInvocationIndex / TEAM, position = position_of(row), begin = window_start(position);
+    uint start = begin / STRIDE * STRIDE + (PARTIAL != 0 ? gl_WorkGroupID.z * args.span : 0);
+    uint end = PARTIAL != 0 ? min(start + args.span, position + 1) : position + 1;
+    if (PARTIAL == 0 || start < end) fetch(row, kv_head, start); // first, so that the rest waits on memory with it
+
     UNROLLED(h, BLOCK_HEADS) {
         load_head(0, row, first_head + h, queries[h]);
-        UNROLLED(i, CHUNKS * 8) sums[h][i] = 0;
+        UNROLLED(q, QUADS) sums[h][q] = vec4(0);
         bool has_sink = GAINS != 0 && team == 0 && gl_WorkGroupID.z == 0; // a score with no value
         peaks[h] = has_sink ? Floats(args.sinks).at[first_head + h] : LOWEST;
         totals[h] = has_sink ? unless_bad(peaks[h], 1) : 0;
     }
+    uvec4 own_key[CHUNKS], own_value[CHUNKS];
+    vec2 own_scales = WRITES_CACHE != 0 ? make_entry(row, kv_head, own_key, own_value) : vec2(0);
 
-    // No workgroup reads the token's own entry from the cache in the step that writes it.
-    Entry entries[BATCH];
-    if (WRITES_CACHE != 0 && gl_WorkGroupID.z == 0 && team >= TEAMS - SUBGROUP / TEAM) {
-        entries[0] = make_entry(row, kv_head);
-        UNROLLED(b, BATCH) entries[b] = entries[0];
-        take_in(entries, 0, 0, team == TEAMS - 1 ? 1 : 0);
-        if (team == TEAMS - 1 && first_head % (HEADS / KV_HEADS) == 0)
-            store_entry(find_head(row, position, kv_head), position % PI_PAGE_TOKENS, entries[0]);
+    [[dont_unroll]] while (start < end) {
+        // The token's own entry comes from registers: another workgroup may be writing its slot.
+        if (WRITES_CACHE != 0) UNROLLED(b, BATCH) {
+            if (start + b * TEAMS + team != position) continue;
+            UNROLLED(c, CHUNKS) keys[b][c] = own_key[c], values[b][c] = own_value[c];
+            scales[b] = own_scales;
+        }
+        take_in(start, begin, end);
+        start += STRIDE;
+        if (start < end) fetch(row, kv_head, start);
     }
-    const uint STRIDE = TEAMS * BATCH;
-    uint begin = window_start(position), span_start = begin / STRIDE * STRIDE + gl_WorkGroupID.z * args.span;
-    uint end = min(span_start + args.span, position + 1 - WRITES_CACHE);
-    for (uint start = span_start; start < end; start += STRIDE) {
-        Address head = find_head(row, start, kv_head);
-        uint first = start + team * BATCH;
-        UNROLLED(b, BATCH) entries[b] = load_entry(head, min(first + b, end - 1) % PI_PAGE_TOKENS);
-        take_in(entries, first, begin, end);
-    }
+    if (WRITES_CACHE != 0 && team == TEAMS - 1 && gl_WorkGroupID.z == 0 && first_head % (HEADS / KV_HEADS) == 0)
+        store_entry(find_head(row, position, kv_head), position % PI_PAGE_TOKENS, own_key, own_value, own_scales);
 
     merge_teams();
     UNROLLED(pass, CEIL_DIV(BLOCK_HEADS * HEAD_DIM, THREADS)) {

@@ -33,8 +33,8 @@ uvec2 query_at(uint i) {
 
 void stage_queries() {
     for (uint i = gl_LocalInvocationIndex / TEAM; i < QUERIES; i += THREADS / TEAM) {
-        float x[MAX_CHUNKS * 8];
-        uvec4 halves[MAX_CHUNKS];
+        vec4 x[QUADS];
+        uvec4 halves[CHUNKS];
         load_head(0, query_at(i).x, query_at(i).y, x);
         float scale = to_scaled_halves(x, halves);
         if (vector_of(0) == 0) query_scales[i] = scale;

@@ -101,5 +101,5 @@ float rotate(float value, float partner_value, uint i, Address rotations, uint r
 
 // A row of the step is a pi_row: {token, position, sequence, first page}.
 Address find_page(Address rows, Address pages, uint row, uint page, uint kind) {
-    return Words2(pages).at[Words4(rows).at[row].w + page * PI_PAGE_KINDS + kind];
+    return Words2(pages).at[(ALONE != 0 ? 0 : Words4(rows).at[row].w) + page * PI_PAGE_KINDS + kind];
 }

@@ -59,7 +59,7 @@
     X(22, SHARING)     /* slots for each row of the input */                                                           \
     X(23, TOKENS)      /* for each workgroup */                                                                        \
     X(24, BLOCK_ROWS)  /* matrix rows for each workgroup */                                                            \
-    X(25, DEPTH)       /* columns or positions in shared memory at a time */                                           \
+    X(25, DEPTH)       /* columns, positions or taps that are held at a time */                                        \
     X(26, PART_TOKENS) /* a subgroup's part of the workgroup's results */                                              \
     X(27, PART_ROWS)                                                                                                   \
     X(28, MATRIX_M) /* the shape of a cooperative matrix product */                                                    \
@@ -75,7 +75,9 @@
     X(38, ROPE_PAIRS)                                                                                                  \
     X(39, SPLIT_HALVES)                                                                                                \
     X(40, WRITES_CACHE) /* attention also stores the token's own key and value */                                      \
-    X(41, PARTIAL)      /* attention covers a span of positions, to be merged with the others */
+    X(41, FORMS)        /* the one form of its operand that a mat-vec keeps in shared memory, or 0 */                  \
+    X(42, ALONE)        /* the step has one row */                                                                     \
+    X(43, PARTIAL)      /* attention covers a span of positions, to be merged with the others */
 
 /* Where a kernel writes the operand of the mat-vec that follows it. */
 struct NextOperand {

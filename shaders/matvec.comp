@@ -13,11 +13,35 @@
 const uint SLICES = THREADS / TILE_ROWS;
 const uint MATRIX_SLICES = GATED ? SLICES / 2 : SLICES;
 
+const uint ITEMS = FORMS == OPERAND_FLOATS ? 9 : 3; // vectors that a group of the operand takes in shared memory
+
 shared float slice_sums[TOKENS * THREADS];
 shared float slice_squares[TOKENS * SLICES];
+shared uvec4 shared_operand[FORMS != 0 ? TOKENS * GROUPS * ITEMS : 1];
 
 Address operands[TOKENS];
 float sums[TOKENS], squares[TOKENS];
+Group groups[UNIT_GROUPS];
+
+// Vectors 0 and 1 of a group are its codes, 2 is its facts, and 3 to 10 are its floats.
+uvec4 load_operand(uint t, uint index, uint vector) {
+    return Words4(operands[t]).at[vector < 3 ? index * 3 + vector : GROUPS * 3 + index * 8 + vector - 3];
+}
+
+uvec4 operand_at(uint t, uint index, uint vector) {
+    if (FORMS == 0) return load_operand(t, index, vector);
+    return shared_operand[(t * GROUPS + index) * ITEMS + vector - (FORMS == OPERAND_FLOATS ? 2 : 0)];
+}
+
+// Each part of the operand is read by one slice alone, and each such read would otherwise wait on the L2 cache.
+void share_operand() {
+    if (FORMS == 0) return;
+    UNROLLED(t, TOKENS) UNROLLED(pass, CEIL_DIV(GROUPS * ITEMS, THREADS)) {
+        uint i = pass * THREADS + gl_LocalInvocationIndex;
+        if (i < GROUPS * ITEMS) shared_operand[t * GROUPS * ITEMS + i] = load_operand(t, i / ITEMS, i % ITEMS + (FORMS == OPERAND_FLOATS ? 2 : 0));
+    }
+    barrier();
+}
 
 int dot4(uint codes, uint x) {
 #ifdef INTEGER_DOT
@@ -32,9 +56,8 @@ int dot4(uint codes, uint x) {
 void add_codes(uint family, Group group, uint index) {
     vec4 scales = group_scales(family, group);
     UNROLLED(t, TOKENS) {
-        Words4 operand = Words4(advance(operands[t], index, OPERAND_CODE_BYTES));
-        uvec4 x[2] = {operand.at[0], operand.at[1]};
-        vec4 facts = uintBitsToFloat(operand.at[2]);
+        uvec4 x[2] = {operand_at(t, index, 0), operand_at(t, index, 1)};
+        vec4 facts = uintBitsToFloat(operand_at(t, index, 2));
         ivec2 dots = ivec2(0);
         UNROLLED(quad, 8)
             dots[has(family, PI_HALF_GROUPS) ? quad / 4 : 0] += dot4(quad_codes(family, group, quad), x[quad / 4][quad % 4]);
@@ -51,25 +74,26 @@ void add_codes(uint family, Group group, uint index) {
 
 void add_floats(uint family, Group group, uint index) {
     UNROLLED(t, TOKENS) {
-        Floats4 x = Floats4(advance(operands[t], GROUPS * OPERAND_CODE_BYTES / 16 + index * 8, 16));
-        UNROLLED(quad, 8) sums[t] += dot(quad_weights(family, group, quad), x.at[quad]);
-        if (NORM != 0) squares[t] += Floats(operands[t]).at[(index + 1) * OPERAND_CODE_BYTES / 4 - 1];
+        UNROLLED(quad, 8) sums[t] += dot(quad_weights(family, group, quad), uintBitsToFloat(operand_at(t, index, 3 + quad)));
+        if (NORM != 0) squares[t] += uintBitsToFloat(operand_at(t, index, 2).w);
     }
 }
 
+// A thread takes a piece at a time: a unit of codes, or one group of floats.
+uint piece_groups(uint family) { return has(family, PI_FLOAT) ? 1 : UNIT_GROUPS; }
+
+void fetch(uint family, Address tile, uint piece, uint row) {
+    if (piece * piece_groups(family) >= GROUPS) return;
+    if (has(family, PI_FLOAT)) groups[0] = load_group(family, tile, 0, piece, row);
+    else UNROLLED(g, UNIT_GROUPS) groups[g] = load_group(family, tile, piece, g, row);
+}
+
 void sum_slice(uint family, Address tile, uint slice, uint row) {
-    if (has(family, PI_FLOAT)) {
-        for (uint index = slice; index < GROUPS; index += MATRIX_SLICES)
-            add_floats(family, load_group(family, tile, 0, index, row), index);
-        return;
-    }
-    for (uint unit = slice; unit < UNITS; unit += MATRIX_SLICES) {
-        Group groups[UNIT_GROUPS];
-        UNROLLED(g, UNIT_GROUPS) groups[g] = load_group(family, tile, unit, g, row);
-        UNROLLED(g, UNIT_GROUPS) {
-            uint index = unit * UNIT_GROUPS + g;
-            if (GROUPS % UNIT_GROUPS == 0 || index < GROUPS) add_codes(family, groups[g], index);
-        }
+    [[dont_unroll]] for (uint piece = slice; piece * piece_groups(family) < GROUPS; piece += MATRIX_SLICES) {
+        if (has(family, PI_FLOAT)) add_floats(family, groups[0], piece);
+        else UNROLLED(g, UNIT_GROUPS)
+            if (GROUPS % UNIT_GROUPS == 0 || piece * UNIT_GROUPS + g < GROUPS) add_codes(family, groups[g], piece * UNIT_GROUPS + g);
+        fetch(family, tile, piece + MATRIX_SLICES, row);
     }
 }
 
@@ -90,6 +114,9 @@ void main() {
         sums[t] = squares[t] = 0;
     }
     uint matrix = GATED ? slice / MATRIX_SLICES : segment;
+#define FETCH(family) fetch(family, tile_of_expert(family, matrix, expert, tile), slice % MATRIX_SLICES, lane)
+    WITH_FAMILY(matrix, FETCH) // first, so that the weights and the operand travel together
+    share_operand();
 #define SUM_SLICE(family) sum_slice(family, tile_of_expert(family, matrix, expert, tile), slice % MATRIX_SLICES, lane)
     WITH_FAMILY(matrix, SUM_SLICE)
     UNROLLED(t, TOKENS) {

@@ -5,7 +5,8 @@
 
 void main() {
     uint team = gl_GlobalInvocationID.x / TEAM, row = min(team / KV_HEADS, args.count - 1), kv_head = team % KV_HEADS;
-    Entry entry = make_entry(row, kv_head);
+    uvec4 key[CHUNKS], value[CHUNKS];
+    vec2 scales = make_entry(row, kv_head, key, value);
     uint position = position_of(row);
-    if (team / KV_HEADS < args.count) store_entry(find_head(row, position, kv_head), position % PI_PAGE_TOKENS, entry);
+    if (team / KV_HEADS < args.count) store_entry(find_head(row, position, kv_head), position % PI_PAGE_TOKENS, key, value, scales);
 }

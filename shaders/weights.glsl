@@ -5,7 +5,8 @@ const uint UNITS = CEIL_DIV(GROUPS, UNIT_GROUPS);
 
 // 32 weights of one row, still packed.
 struct Group {
-    uint words[32]; // floats; or the codes' low bits, then their high bits
+    uvec4 words[8]; // floats, or the codes' low bits
+    uvec2 high;
     uint scales, outer;
 };
 
@@ -29,15 +30,10 @@ Address find_tile(uint family, Address matrix, uint tile) {
     return advance(matrix, tile, row_bytes * TILE_ROWS);
 }
 
-// Copies the `count` words of group `g` from a plane that starts at vector `plane`.
-void load_words(Words4 vectors, uint plane, uint count, uint g, inout Group group, uint first) {
-    UNROLLED(v, 8) {
-        if (4 * v >= count) continue;
-        uvec4 words = vectors.at[(plane + g * count / 4 + v) * TILE_ROWS];
-        if (count < 4) words.xy = g * count % 4 < 2 ? words.xy : words.zw;
-        if (count < 2) words.x = g % 2 == 0 ? words.x : words.y;
-        UNROLLED(i, 4) if (i < count) group.words[first + 4 * v + i] = words[i];
-    }
+// Group `g`'s words in a plane that has one or two for each group.
+uvec2 pick_words(uvec4 words, uint count, uint g) {
+    uvec2 pair = g * count % 4 < 2 ? words.xy : words.zw;
+    return count == 1 && g % 2 == 1 ? pair.yx : pair;
 }
 
 // Group `g` of a unit. The groups of a unit share vectors, and so share loads when they are read together.
@@ -45,9 +41,14 @@ Group load_group(uint family, Address tile, uint unit, uint g, uint row) {
     uint bits = family & PI_BITS, low = PI_LOW_BITS(family);
     Words4 vectors = Words4(advance(tile, unit * bits * TILE_ROWS + row, 16));
     Group group;
-    load_words(vectors, 0, has(family, PI_FLOAT) ? bits : low, g, group, 0);
-    if (has(family, PI_FLOAT)) return group;
-    load_words(vectors, low, bits - low, g, group, low);
+    if (has(family, PI_FLOAT)) {
+        UNROLLED(v, 8) if (v < bits / 4) group.words[v] = vectors.at[(g * bits / 4 + v) * TILE_ROWS];
+        return group;
+    }
+    group.words[0] = vectors.at[g * low / 4 * TILE_ROWS];
+    if (low == 8) group.words[1] = vectors.at[(2 * g + 1) * TILE_ROWS];
+    if (low == 2) group.words[0].xy = pick_words(group.words[0], 2, g);
+    if (bits != low) group.high = pick_words(vectors.at[(low + g * (bits - low) / 4) * TILE_ROWS], bits - low, g);
     uint scale_bytes = SCALE_BYTES(family), at = (UNITS * bits * 4 / scale_bytes + unit) * TILE_ROWS + row;
     if (scale_bytes == 1) group.scales = Words(tile).at[at] >> g * 8;
     if (scale_bytes == 2) {
@@ -62,9 +63,9 @@ Group load_group(uint family, Address tile, uint unit, uint g, uint row) {
 // Undoes pi_pack_group for one quad. A table's values come out as codes of 8 bits.
 uint quad_codes(uint family, Group group, uint quad) {
     uint low = PI_LOW_BITS(family), high = (family & PI_BITS) - low, bit = quad * high % 8;
-    uint codes = group.words[quad * low / 8] >> quad * low % 8 & 0x01010101u * ((1 << low) - 1);
+    uint codes = group.words[quad * low / 32][quad * low / 8 % 4] >> quad * low % 8 & 0x01010101u * ((1 << low) - 1);
     if (high != 0) {
-        uint plane = group.words[low + quad * high / 8];
+        uint plane = group.high[quad * high / 8];
         codes |= (bit < low ? plane << low - bit : plane >> bit - low) & 0x01010101u * ((1 << high) - 1 << low);
     }
     if (family < PI_TABLE) return codes;
@@ -95,12 +96,11 @@ vec2 unpack_pair(uint family, uint word) {
 }
 
 vec4 quad_weights(uint family, Group group, uint quad) {
-    vec4 weights;
-    if (family == (PI_FLOAT | 32)) {
-        UNROLLED(i, 4) weights[i] = uintBitsToFloat(group.words[4 * quad + i]);
-        return weights;
+    if (family == (PI_FLOAT | 32)) return uintBitsToFloat(group.words[quad]);
+    if (has(family, PI_FLOAT)) {
+        uvec4 words = group.words[quad / 2];
+        return vec4(unpack_pair(family, words[quad % 2 * 2]), unpack_pair(family, words[quad % 2 * 2 + 1]));
     }
-    if (has(family, PI_FLOAT)) return vec4(unpack_pair(family, group.words[2 * quad]), unpack_pair(family, group.words[2 * quad + 1]));
     vec4 scales = group_scales(family, group), codes = vec4(uvec4(quad_codes(family, group, quad)) >> uvec4(0, 8, 16, 24) & 255);
     return (codes - float(PI_ZERO_CODE(family))) * scales[quad / 4] - scales[2 + quad / 4];
 }

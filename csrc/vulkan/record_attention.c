@@ -26,7 +26,7 @@ static uint32_t choose_threads(const pi_vk_recorder *recorder, const pi_vk_kerne
     uint32_t subgroup_bytes = kernel->BLOCK_HEADS * (kernel->HEAD_DIM + 2) * sizeof(float) + traits->subgroup * 12;
     uint32_t fitting = traits->limits.maxComputeSharedMemorySize / subgroup_bytes * traits->subgroup;
     uint32_t wanted = PI_MIN(kernel->BLOCK_HEADS == 1 ? ATTEND_ONE_HEAD_THREADS : ATTEND_MANY_HEADS_THREADS,
-                             kernel->TEAM * PI_PAGE_TOKENS / 4);
+                             kernel->TEAM * PI_PAGE_TOKENS / kernel->DEPTH);
     return pi_vk_threads(recorder, PI_MAX(PI_MIN(wanted, fitting), PI_MAX(traits->subgroup, PI_GROUP)));
 }
 
@@ -41,8 +41,10 @@ static void record_each_token(pi_vk_recorder *recorder, const pi_stage *stage, p
     pi_vk_kernel merge = {
         .shader = SHADER_merge, .THREADS = kernel.THREADS, .HEAD_DIM = kernel.HEAD_DIM, .HEADS = kernel.HEADS};
     kernel.shader = SHADER_attend;
+    kernel.ALONE = rows == 1;
     kernel.PARTIAL = arguments->spans > 1;
     kernel.BLOCK_HEADS = choose_block_heads(&kernel, rows * arguments->spans);
+    kernel.DEPTH = PI_MAX((kernel.BLOCK_HEADS == 1 ? 2 : 4) / PI_CEIL_DIV(kernel.HEAD_DIM, 8 * kernel.TEAM) / 2 * 2, 1);
     kernel.THREADS = choose_threads(recorder, &kernel);
     if (kernel.PARTIAL || kernel.HEAD_DIM % PI_GROUP == 0)
         arguments->next = pi_vk_prepare_next(recorder, stage, kernel.PARTIAL ? &merge : &kernel);

@@ -93,6 +93,16 @@ static uint32_t count_blocks(const pi_stage *stage, uint32_t block_rows) {
     return blocks;
 }
 
+/* The operand's form, if it has only one and that fits in shared memory beside the mat-vec's own arrays; or 0. */
+static uint32_t shared_form(const pi_vk_recorder *recorder, const pi_stage *stage, const pi_vk_kernel *kernel) {
+    uint32_t forms = operand_of(stage).forms, group_bytes = 16 * (forms == OPERAND_CODES ? 3 : 9);
+    uint32_t own_bytes = kernel->TOKENS * (5 * kernel->THREADS + 12 * TILE_ROWS) + 512;
+    uint32_t bytes = own_bytes + kernel->TOKENS * PI_CEIL_DIV(kernel->COLUMNS, PI_GROUP) * group_bytes;
+    return forms != (OPERAND_CODES | OPERAND_FLOATS) && bytes <= recorder->traits->limits.maxComputeSharedMemorySize
+               ? forms
+               : 0;
+}
+
 static void record_matvec(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk_kernel kernel,
                           struct LinearArguments *arguments) {
     uint32_t slots = arguments->count, tiles = count_blocks(stage, TILE_ROWS);
@@ -105,6 +115,7 @@ static void record_matvec(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk
     uint32_t fitting = recorder->traits->limits.maxComputeSharedMemorySize / 8 / kernel.TOKENS;
     kernel.THREADS = pi_vk_threads(recorder, PI_MAX(PI_MIN(wanted, fitting), kernel.TOKENS * TILE_ROWS));
     kernel.TOKENS = PI_MIN(kernel.TOKENS, kernel.THREADS / TILE_ROWS);
+    kernel.FORMS = shared_form(recorder, stage, &kernel);
     arguments->next = pi_vk_prepare_next(recorder, stage, &kernel);
     pi_vk_dispatch(recorder, kernel, arguments, sizeof *arguments,
                    (pi_vk_grid){tiles, PI_CEIL_DIV(slots, kernel.TOKENS), 1});
