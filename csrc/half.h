@@ -21,11 +21,13 @@ static inline float pi_bits_float(uint32_t bits) {
 /* Magnitudes order as their bits do, and NaN sorts above infinity: an integer maximum loses neither. */
 static inline uint32_t pi_magnitude_bits(float x) { return pi_float_bits(x) & 0x7FFFFFFFU; }
 
+/* Without branches, so that loops over it are vectorized. */
 static inline float pi_half_to_float(uint16_t half) {
-    uint32_t sign = (uint32_t)(half & 0x8000) << 16, rest = half & 0x7FFFU;
-    if (rest >= 0x7C00) return pi_bits_float(sign | PI_INFINITY_BITS | rest << 13);
-    if (rest >= 0x0400) return pi_bits_float(sign | ((rest << 13) + (112U << 23)));
-    return pi_bits_float(sign | pi_float_bits((float)rest * 0x1p-24F));
+    int32_t rest = half & 0x7FFF, is_subnormal = -(rest < 0x0400);
+    uint32_t normal = ((uint32_t)rest << 13) + (112U << 23), subnormal = pi_float_bits((float)rest * 0x1p-24F);
+    uint32_t magnitude = (subnormal & (uint32_t)is_subnormal) | (normal & ~(uint32_t)is_subnormal);
+    return pi_bits_float((uint32_t)(half & 0x8000) << 16 | magnitude |
+                         (-(uint32_t)(rest >= 0x7C00) & PI_INFINITY_BITS));
 }
 
 /* Rounds to nearest even. `x` must lie within the range of a half. */

@@ -58,7 +58,7 @@ def quantize(array: ArrayLike, type: str) -> Bytes:
             f"not {weights.dtype} {list(weights.shape)}"
         )
     with np.errstate(over="ignore"):  # the engine refuses infinities
-        flat = np.require(weights, np.float32, "CA").ravel()
+        flat = np.require(weights, np.float32, ["C", "A"]).ravel()
     return _engine.quantize(type, flat, default_threads()).reshape(*weights.shape[:-1], -1)
 
 

@@ -63,6 +63,12 @@ def test_sentencepiece_round_trips(tokenizer, text):
     assert (ids.dtype, ids[0], tokenizer.decode(ids)) == (np.int32, 1, text)
 
 
+@pytest.mark.parametrize("character", "a1 \n")
+def test_a_megabyte_of_one_character(tokenizer, real_model, character):
+    for each in (tokenizer, real_model.tokenizer):
+        assert each.decode(each.encode(character * 1_000_000)) == character * 1_000_000
+
+
 def test_control_tokens_stay_text_unless_asked_for(tokenizer):
     assert 2 not in tokenizer.encode("a</s>")
     assert tokenizer.encode("a</s>", bos=False, special=True).tolist() == [259, 3 + ord("a"), 2]

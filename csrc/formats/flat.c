@@ -32,7 +32,11 @@ static void read_five_bits(const uint8_t *restrict bytes, uint8_t *restrict code
 
 static void write_five_bits(uint8_t *restrict bytes, const uint8_t *restrict codes) {
     write_plane(bytes + 4, 16, 4, 0, codes);
-    for (int i = 0; i < 4; i++) write_plane(bytes + i, 1, 1, 4, codes + 8 * i);
+    for (int i = 0; i < 4; i++) { /* the multiplication gathers one bit from each of eight bytes */
+        uint64_t eight;
+        memcpy(&eight, codes + 8 * i, sizeof eight);
+        bytes[i] = (uint8_t)((eight >> 4 & 0x0101010101010101U) * 0x0102040810204080U >> 56);
+    }
 }
 
 UNPACK(q5_0) {

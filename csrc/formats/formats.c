@@ -48,19 +48,6 @@ const pi_format *pi_format_by_name(const char *name) {
     return NULL;
 }
 
-void pi_block_scales(int family, const pi_block *block, int first, float *scale, float *minimum) {
-    const int8_t *inner = block->inner[first / PI_GROUP];
-    int8_t own = inner[family & PI_HALF_GROUPS ? first / 16 % 2 : 0];
-    *scale = family & PI_POWER       ? ldexpf(1, (uint8_t)own - 128)
-             : family & PI_MINIFLOAT ? pi_half_to_float((uint16_t)(own << 7)) * 128
-                                     : pi_half_to_float(block->scale) * pi_unit_of(family);
-    *minimum = family & PI_MINIMUM ? pi_half_to_float(block->minimum) : 0;
-    if (!(family & PI_NESTED)) return;
-    bool share_a_byte = family & PI_MINIMUM && family & PI_HALF_GROUPS;
-    *scale *= (float)(share_a_byte ? own & 15 : own);
-    if (family & PI_MINIMUM) *minimum *= (float)(share_a_byte ? own >> 4 & 15 : inner[1]);
-}
-
 static void dequantize_block(const pi_format *format, const uint8_t *bytes, float *out) {
     pi_block block;
     format->unpack(bytes, &block);

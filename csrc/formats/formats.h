@@ -1,10 +1,12 @@
 /* Weight formats. Each is described once, here; back ends see only its family and its unpacked blocks. */
 #pragma once
 
+#include <math.h>
 #include <string.h>
 
 #include "call.h"
 #include "constants.h"
+#include "half.h"
 
 /* Every family in use. The CPU compiles a kernel for each. */
 #define PI_FAMILIES(X)                                                                                                 \
@@ -72,9 +74,6 @@ void pi_dequantize_row(const pi_tensor *tensor, int row, float *out);
 /* Gives back the memory behind rows that have been copied, if they are in a file. They stay readable. */
 void pi_drop_rows(const pi_tensor *tensor, int first_row, int count);
 
-/* The scale and the minimum of the 16 weights from `first` on. */
-void pi_block_scales(int family, const pi_block *block, int first, float *scale, float *minimum);
-
 /* The codebook types look groups of weights up in a grid, whose entries are indices into the family's table.
  * Returns false if the format has no grid of that size. */
 bool pi_set_grid(const char *format, const uint8_t *grid, size_t size);
@@ -114,6 +113,20 @@ static inline const int8_t *pi_table_of(int family) {
 static inline float pi_unit_of(int family) {
     static const float units[] = PI_TABLE_UNITS;
     return family >= PI_TABLE ? units[family / PI_TABLE - 1] : 1;
+}
+
+/* The scale and the minimum of the 16 weights from `first` on. */
+static inline void pi_block_scales(int family, const pi_block *block, int first, float *scale, float *minimum) {
+    const int8_t *inner = block->inner[first / PI_GROUP];
+    int8_t own = inner[family & PI_HALF_GROUPS ? first / 16 % 2 : 0];
+    *scale = family & PI_POWER       ? ldexpf(1, (uint8_t)own - 128)
+             : family & PI_MINIFLOAT ? pi_half_to_float((uint16_t)(own << 7)) * 128
+                                     : pi_half_to_float(block->scale) * pi_unit_of(family);
+    *minimum = family & PI_MINIMUM ? pi_half_to_float(block->minimum) : 0;
+    if (!(family & PI_NESTED)) return;
+    bool share_a_byte = family & PI_MINIMUM && family & PI_HALF_GROUPS;
+    *scale *= (float)(share_a_byte ? own & 15 : own);
+    if (family & PI_MINIMUM) *minimum *= (float)(share_a_byte ? own >> 4 & 15 : inner[1]);
 }
 
 /* Packs a group's codes into `bits` words, from which a shift and a mask give a quad: four consecutive codes, one a

@@ -24,20 +24,30 @@ typedef struct {
     int family, size;
     float lowest, highest; /* levels */
     int inner_lowest, inner_highest;
-    /* A table's nearest level, and its code, for each half unit from -128 up. All its midpoints lie on half units. */
-    float table_levels[512];
-    uint8_t table_codes[512];
+    const struct table_index *table;
 } quantizer;
+
+/* A table's nearest level, and its code, for each half unit from -128 up. All its midpoints lie on half units. */
+typedef struct table_index {
+    float levels[512];
+    uint8_t codes[512];
+} table_index;
 
 /* Sums over a part's levels l and weights w, from which any grid's error follows. */
 typedef struct {
     float l, ll, lw, error;
 } sums;
 
+#ifdef __SSE2__
+INLINE floats larger(floats a, floats b) { return __builtin_ia32_maxps(a, b); }
+INLINE floats smaller(floats a, floats b) { return __builtin_ia32_minps(a, b); }
+#else
+INLINE floats larger(floats a, floats b) { return (floats)(((masks)a & (a > b)) | ((masks)b & ~(a > b))); }
+INLINE floats smaller(floats a, floats b) { return -larger(-a, -b); }
+#endif
+
 INLINE floats clamp(floats x, float lowest, float highest) {
-    for (int i = 0; i < 4; i++) x[i] = x[i] > lowest ? x[i] : lowest; /* in this form it compiles to one instruction */
-    for (int i = 0; i < 4; i++) x[i] = x[i] < highest ? x[i] : highest;
-    return x;
+    return smaller(larger(x, lowest - (floats){0}), highest - (floats){0});
 }
 
 INLINE float total(floats x) { return x[0] + x[2] + (x[1] + x[3]); }
@@ -47,12 +57,12 @@ INLINE masks table_places(floats x) { return __builtin_convertvector(clamp(x, -1
 INLINE floats nearest_levels(const quantizer *q, floats x) {
     if (q->family < PI_TABLE) return clamp(x, q->lowest, q->highest) + ROUNDER - ROUNDER;
     masks at = table_places(x);
-    return (floats){q->table_levels[at[0]], q->table_levels[at[1]], q->table_levels[at[2]], q->table_levels[at[3]]};
+    return (floats){q->table->levels[at[0]], q->table->levels[at[1]], q->table->levels[at[2]], q->table->levels[at[3]]};
 }
 
 static float inverse_of(float step) { return fabsf(step) > FLT_MIN ? 1 / step : 0; }
 
-static sums round_to(const quantizer *q, const floats *weights, grid g) {
+INLINE sums round_to(const quantizer *q, const floats *weights, grid g) {
     floats l = {0}, ll = {0}, lw = {0}, error = {0};
     float inverse = inverse_of(g.step);
     for (int i = 0; i < q->size / 4; i++) {
@@ -66,14 +76,18 @@ static sums round_to(const quantizer *q, const floats *weights, grid g) {
     return (sums){total(l), total(ll), total(lw), total(error)};
 }
 
-static void write_codes(const quantizer *q, const floats *weights, grid g, uint8_t *codes) {
+INLINE void write_codes(const quantizer *q, const floats *weights, grid g, uint8_t *codes) {
     float inverse = inverse_of(g.step);
     int zero = PI_ZERO_CODE(q->family);
+    int32_t wide[PI_GROUP] = {0};
     for (int i = 0; i < q->size / 4; i++) {
         floats x = (weights[i] + g.minimum) * inverse;
         masks at = q->family < PI_TABLE ? __builtin_convertvector(nearest_levels(q, x), masks) + zero : table_places(x);
-        for (int k = 0; k < 4; k++) codes[4 * i + k] = q->family < PI_TABLE ? (uint8_t)at[k] : q->table_codes[at[k]];
+        memcpy(wide + 4 * i, &at, sizeof at);
     }
+    for (int i = 0; q->family >= PI_TABLE && i < q->size; i++) wide[i] = q->table->codes[wide[i]];
+    for (int first = 0; first < q->size; first += 16)
+        for (int i = first; i < first + 16; i++) codes[i] = (uint8_t)wide[i];
 }
 
 typedef struct {
@@ -82,7 +96,7 @@ typedef struct {
 } search;
 
 /* Rounds to `trial`, fits the grid to those levels, and keeps the fit if it is the best so far. */
-static void try_grid(const quantizer *q, const floats *weights, float sum, grid trial, search *found) {
+INLINE void try_grid(const quantizer *q, const floats *weights, float sum, grid trial, search *found) {
     sums s = round_to(q, weights, trial);
     float count = (float)q->size, spread = count * s.ll - s.l * s.l;
     grid fit = s.ll > 0 ? (grid){s.lw / s.ll, 0} : trial;
@@ -98,11 +112,11 @@ static void try_grid(const quantizer *q, const floats *weights, float sum, grid 
     if (error < found->error) *found = (search){fit, error};
 }
 
-static grid fit_part(const quantizer *q, const floats *weights) {
+INLINE grid fit_part(const quantizer *q, const floats *weights) {
     floats lows = weights[0], highs = weights[0], totals = {0};
     for (int i = 0; i < q->size / 4; i++) {
-        for (int k = 0; k < 4; k++) lows[k] = lows[k] < weights[i][k] ? lows[k] : weights[i][k];
-        for (int k = 0; k < 4; k++) highs[k] = highs[k] > weights[i][k] ? highs[k] : weights[i][k];
+        lows = smaller(lows, weights[i]);
+        highs = larger(highs, weights[i]);
         totals += weights[i];
     }
     float low = PI_MIN(PI_MIN(lows[0], lows[1]), PI_MIN(lows[2], lows[3])), sum = total(totals);
@@ -131,7 +145,7 @@ static grid fit_part(const quantizer *q, const floats *weights) {
     return found.best;
 }
 
-static bool to_half(float x, uint16_t *half) {
+INLINE bool to_half(float x, uint16_t *half) {
     *half = pi_float_to_half(fabsf(x) <= LARGEST_HALF ? x : 0);
     return fabsf(x) <= LARGEST_HALF;
 }
@@ -188,10 +202,11 @@ static void choose_power(const quantizer *q, const floats *weights, pi_block *bl
     block->inner[0][0] = (int8_t)(exponent + (clips ? 1 : 2));
 }
 
-static bool quantize_block(const quantizer *q, const pi_format *format, const float *source, uint8_t *out) {
+INLINE bool quantize_block(const quantizer *q, const pi_format *format, const float *source, uint8_t *out) {
     floats weights[PI_NESTED_BLOCK / 4];
-    memcpy(weights, source, (size_t)format->block_weights * sizeof *source);
-    pi_block block;
+    int count = q->family & PI_NESTED ? PI_NESTED_BLOCK : PI_GROUP;
+    memcpy(weights, source, (size_t)count * sizeof *source);
+    pi_block block = {0};
     if (q->family & PI_NESTED) {
         if (!nest(q, weights, &block)) return false;
     } else if (q->family & PI_POWER) {
@@ -200,7 +215,7 @@ static bool quantize_block(const quantizer *q, const pi_format *format, const fl
         grid fit = fit_part(q, weights);
         if (!to_half(fit.step, &block.scale) || !to_half(fit.minimum, &block.minimum)) return false;
     }
-    for (int first = 0; first < format->block_weights; first += q->size) {
+    for (int first = 0; first < count; first += q->size) {
         grid stored;
         pi_block_scales(q->family, &block, first, &stored.step, &stored.minimum);
         write_codes(q, weights + first / 4, stored, block.codes + first);
@@ -209,7 +224,8 @@ static bool quantize_block(const quantizer *q, const pi_format *format, const fl
     return true;
 }
 
-static void fill_table(quantizer *q) {
+static void index_table(quantizer *q, table_index *index) {
+    q->table = index;
     const int8_t *table = pi_table_of(q->family);
     q->lowest = q->highest = 0;
     for (int code = 0; code < 16; code++) {
@@ -221,8 +237,8 @@ static void fill_table(quantizer *q) {
         uint8_t best = 0;
         for (uint8_t code = 1; code < 16; code++)
             if (fabsf((float)table[code] - x) < fabsf((float)table[best] - x)) best = code;
-        q->table_codes[at] = best;
-        q->table_levels[at] = table[best];
+        index->codes[at] = best;
+        index->levels[at] = table[best];
     }
 }
 
@@ -235,8 +251,27 @@ static void round_floats(int family, const float *weights, int count, uint8_t *o
     }
 }
 
+INLINE bool quantize_blocks(int family, const pi_format *format, const float *weights, int count, uint8_t *out) {
+    int bits = family & PI_BITS, zero = PI_ZERO_CODE(family);
+    int inner_bits = bits == 2   ? 4
+                     : bits == 6 ? 8
+                                 : 6,
+        inner_lowest = family & PI_MINIMUM ? 0 : -(1 << (inner_bits - 1));
+    quantizer q = {.family = family,
+                   .size = family & PI_HALF_GROUPS ? 16 : PI_GROUP,
+                   .lowest = (float)(bits == 8 ? -127 : -zero), /* other engines' kernels can't take -128 */
+                   .highest = (float)((1 << bits) - 1 - zero),
+                   .inner_lowest = inner_lowest,
+                   .inner_highest = inner_lowest + (1 << inner_bits) - 1};
+    table_index index;
+    if (family >= PI_TABLE) index_table(&q, &index);
+    for (int i = 0; i < count; i += format->block_weights, out += format->block_bytes)
+        if (!quantize_block(&q, format, weights + i, out)) return false;
+    return true;
+}
+
 bool pi_quantize_row(const pi_format *format, const float *weights, int count, uint8_t *out) {
-    int family = format->family, bits = family & PI_BITS;
+    int family = format->family;
     /* For codes, the limit keeps the sums of squares finite. */
     float limit = family == PI_F16    ? LARGEST_HALF
                   : family == PI_F32  ? FLT_MAX
@@ -249,19 +284,9 @@ bool pi_quantize_row(const pi_format *format, const float *weights, int count, u
         round_floats(family, weights, count, out);
         return true;
     }
-    int inner_bits = bits == 2   ? 4
-                     : bits == 6 ? 8
-                                 : 6,
-        inner_lowest = family & PI_MINIMUM ? 0 : -(1 << (inner_bits - 1));
-    int zero = PI_ZERO_CODE(family);
-    quantizer q = {.family = family,
-                   .size = family & PI_HALF_GROUPS ? 16 : PI_GROUP,
-                   .lowest = (float)(bits == 8 ? -127 : -zero), /* other engines' kernels can't take -128 */
-                   .highest = (float)((1 << bits) - 1 - zero),
-                   .inner_lowest = inner_lowest,
-                   .inner_highest = inner_lowest + (1 << inner_bits) - 1};
-    if (family >= PI_TABLE) fill_table(&q);
-    for (int i = 0; i < count; i += format->block_weights, out += format->block_bytes)
-        if (!quantize_block(&q, format, weights + i, out)) return false;
-    return true;
+    /* With so little work in each block, these gain much from code of their own. */
+    if (family == PI_FLAT_4) return quantize_blocks(PI_FLAT_4, format, weights, count, out);
+    if (family == PI_FLAT_5) return quantize_blocks(PI_FLAT_5, format, weights, count, out);
+    if (family == PI_FLAT_8) return quantize_blocks(PI_FLAT_8, format, weights, count, out);
+    return quantize_blocks(family, format, weights, count, out);
 }

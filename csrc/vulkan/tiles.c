@@ -80,7 +80,9 @@ static float pack_code_row(const pi_tensor *tensor, const uint8_t *source, size_
             pi_pack_group(block.codes + i * PI_GROUP, bits, words);
             put_words(words, low, g, codes);
             put_words(words + low, (size_t)bits - low, g, codes + low * 4 * TILE_ROWS);
-            const uint8_t *own = PI_INNER_BYTES(family) ? (const uint8_t *)block.inner[i] : (const uint8_t *)halves;
+            uint8_t own[4] = {0};
+            memcpy(own, halves, sizeof halves);
+            if (PI_INNER_BYTES(family)) memcpy(own, block.inner[i], sizeof block.inner[i]);
             for (size_t k = 0; k < scale_bytes; k++)
                 scales[((unit * TILE_ROWS + row) * UNIT_GROUPS + g) * scale_bytes + k] = own[k];
         }

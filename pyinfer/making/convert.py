@@ -22,7 +22,7 @@ from .vocabulary import vocabulary_metadata
 from .writer import PendingTensor, write_gguf
 
 VERSION = 1  # part of each cached conversion's name; raise it when the output changes
-WEIGHTS_AT_ONCE = 1 << 22
+WEIGHTS_AT_ONCE = 1 << 20
 
 
 def _requantized(tensor: PendingTensor, type: str) -> Iterator[Bytes]:

@@ -53,7 +53,7 @@ class Shape:
     def tiny(self) -> Shape:
         """The same features, at a size that runs in milliseconds."""
         settings = {key: value and TINY_SETTINGS.get(key, value) for key, value in self.settings.items()}
-        sizes = {
+        sizes: dict[str, Any] = {
             "width": 256,
             "ffn": 256,
             "heads": 4,
@@ -67,7 +67,7 @@ class Shape:
             period=min(self.period, 2),
             settings=settings,
             **sizes,
-        )  # type: ignore[arg-type]
+        )
 
 
 def _experts(count: int, used: int, width: int) -> dict[str, int]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import os
 import secrets
+import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import Bytes
+from ..errors import ModelError
 from ..progress import progress
 from ..weights import weight_type
+
+ALIGNMENT = 32
+STRING, ARRAY = 8, 9
+NUMBER_TYPES = {
+    "uint8": 0,
+    "int8": 1,
+    "uint16": 2,
+    "int16": 3,
+    "uint32": 4,
+    "int32": 5,
+    "float32": 6,
+    "bool": 7,
+    "uint64": 10,
+    "int64": 11,
+    "float64": 12,
+}
 
 
 @dataclass(frozen=True)
@@ -54,36 +72,51 @@ def atomically(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def _typed(value: Any) -> tuple[Any, Any, Any]:
-    """A value, its GGUF type, and its items' type. NumPy values keep theirs; a Python int is unsigned if it can be."""
-    from gguf import GGUFValueType
+def _string(text: str) -> bytes:
+    encoded = text.encode()
+    return len(encoded).to_bytes(8, "little") + encoded
 
-    if isinstance(value, np.ndarray | np.generic):
-        kind = GGUFValueType[value.dtype.name.upper()]
-        return (value.tolist(), GGUFValueType.ARRAY, kind) if value.ndim else (value.item(), kind, None)
-    return value, GGUFValueType.UINT32 if type(value) is int and value >= 0 else GGUFValueType.get_type(value), None
+
+def _value(value: Any) -> bytes:
+    """NumPy values keep their types. Python's get 32 bits, and a lone int is unsigned if it can be."""
+    if isinstance(value, str):
+        return struct.pack("<I", STRING) + _string(value)
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(_string, value))
+    numbers = np.asarray(value)
+    if not isinstance(value, np.ndarray | np.generic):
+        integer = "uint32" if numbers.ndim == 0 and value >= 0 else "int32"
+        numbers = np.asarray(value, {"b": "bool", "f": "float32"}.get(numbers.dtype.kind, integer))
+    kind = NUMBER_TYPES[numbers.dtype.name]
+    return (
+        struct.pack("<IIQ", ARRAY, kind, len(numbers)) if numbers.ndim else struct.pack("<I", kind)
+    ) + numbers.tobytes()
+
+
+def _header(metadata: Mapping[str, Any], tensors: Sequence[PendingTensor]) -> Iterator[bytes]:
+    """The gguf package's writer would take longer over a vocabulary than quantizing a small model takes."""
+    entries = [_string(key) + _value(value) for key, value in metadata.items() if key != "general.alignment"]
+    yield struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(entries))
+    yield from entries
+    offset = 0
+    for tensor in tensors:
+        fields = (len(tensor.shape), *reversed(tensor.shape), weight_type(tensor.type).gguf_id, offset)
+        yield _string(tensor.name) + struct.pack(f"<I{len(tensor.shape)}QIQ", *fields)
+        offset += tensor.size + -tensor.size % ALIGNMENT
 
 
 def write_gguf(path: Path, metadata: Mapping[str, Any], tensors: Sequence[PendingTensor], description: str) -> None:
-    from gguf import GGMLQuantizationType, GGUFWriter
-
-    with atomically(path) as partial, progress(description) as report:
-        with closing(GGUFWriter(partial, metadata["general.architecture"])) as writer:
-            for key, value in metadata.items():
-                is_empty = isinstance(value, list | np.ndarray) and len(value) == 0
-                if key not in ("general.architecture", "general.alignment") and not is_empty:
-                    writer.add_key_value(key, *_typed(value))
-            for tensor in tensors:
-                stored = GGMLQuantizationType(weight_type(tensor.type).gguf_id)
-                writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size, stored)
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-        total = sum(tensor.size for tensor in tensors)
-        with partial.open("ab") as out:
-            for tensor in tensors:
-                writer.write_padding(out, out.tell())
-                for piece in tensor.pieces():
-                    out.write(piece.data)
-                    report(min(1, out.tell() / total))
-            writer.write_padding(out, out.tell())
+    total = sum(tensor.size for tensor in tensors)
+    with atomically(path) as partial, progress(description) as report, partial.open("wb") as out:
+        out.writelines(_header(metadata, tensors))
+        for tensor in tensors:
+            out.write(bytes(-out.tell() % ALIGNMENT))
+            written = 0
+            for piece in tensor.pieces():
+                written += out.write(piece.data)
+                report(min(1, out.tell() / total))
+            if written != tensor.size:
+                raise ModelError(
+                    f"the tensor {tensor.name!r} has {written} bytes, where its shape implies {tensor.size}"
+                )
+        out.write(bytes(-out.tell() % ALIGNMENT))

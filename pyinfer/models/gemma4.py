@@ -78,7 +78,7 @@ def convert(conversion: Conversion) -> None:
     conversion.require("use_bidirectional_attention", None, "vision")
     conversion.copy_windows()
     is_local = np.array(settings["attention.sliding_window_pattern"])
-    wide = next(iter((config.get("per_layer_config") or {}).values()), {})
+    wide: dict[str, int] = next(iter((config.get("per_layer_config") or {}).values()), {})
     head_dim = wide.get("head_dim") or config.get("global_head_dim") or conversion.head_dim
     global_kv_heads = wide.get("num_key_value_heads") or (
         config.get("attention_k_eq_v") and config.get("num_global_key_value_heads")

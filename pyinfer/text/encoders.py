@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
+from array import array
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from ..gguf_file import GGUFFile
 from .splitting import SPLITTINGS
@@ -21,6 +24,20 @@ class Kind(IntEnum):
     USER_DEFINED = 4
     UNUSED = 5
     BYTE = 6
+
+
+class _Words(dict[str, bytes]):
+    """Text repeats its words, so each is encoded once in a call. Ids are bytes of int32, which join quickly."""
+
+    def __init__(self, encode_word: Callable[[str], list[int]]) -> None:
+        self._encode_word = encode_word
+
+    def __missing__(self, word: str) -> bytes:
+        ids = self[word] = array("i", self._encode_word(word)).tobytes()
+        return ids
+
+    def join(self, words: Iterable[str]) -> bytes:
+        return b"".join(map(self.__getitem__, words))
 
 
 class SentencePiece:
@@ -53,9 +70,18 @@ class SentencePiece:
                 model.pieces.add(piece=f"< {index}>", type=Kind.UNKNOWN if index == unknown else Kind.CONTROL)
         return sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
 
-    def encode(self, text: str) -> list[int]:
-        ids: list[int] = self._processor.encode(text)
+    @cached_property
+    def _word_start(self) -> re.Pattern[str]:
+        """A space starts a word, unless some piece has one after the same character."""
+        joining = {SPACE_MARK, *re.findall(f"([^\0])(?={SPACE_MARK})", "\0".join(self._pieces))}
+        return re.compile(f"(?<=[^{re.escape(''.join(joining))}])(?={SPACE_MARK})")
+
+    def _encode_word(self, word: str) -> list[int]:
+        ids: list[int] = self._processor.encode(word)
         return ids
+
+    def encode(self, text: str) -> bytes:
+        return _Words(self._encode_word).join(self._word_start.split(text.replace(" ", SPACE_MARK)))
 
     def to_bytes(self, piece: str) -> bytes:
         return piece.replace(SPACE_MARK, " ").encode()
@@ -66,22 +92,17 @@ class RankedPieces(SentencePiece):
 
     @cached_property
     def _processor(self) -> Any:
-        from tokenizers import Regex, pre_tokenizers
+        return _merger(self._file, self._pieces, byte_fallback=True)
 
-        tokenizer = _merging_tokenizer(self._file, self._pieces, byte_fallback=True)
-        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
-        return tokenizer
-
-    def encode(self, text: str) -> list[int]:
-        ids: list[int] = self._processor.encode(text.replace(" ", SPACE_MARK)).ids
-        return ids
+    def _encode_word(self, word: str) -> list[int]:
+        return [token.id for line in re.findall("\n+|[^\n]+", word) for token in self._processor.tokenize(line)]
 
 
-def _merging_tokenizer(file: GGUFFile, pieces: list[str], **options: bool) -> Any:
-    from tokenizers import Tokenizer, models
+def _merger(file: GGUFFile, pieces: list[str], **options: bool) -> Any:
+    from tokenizers import models
 
     merges = [tuple(merge.split(" ", 1)) for merge in file.get("tokenizer.ggml.merges", list)]
-    return Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges, **options))
+    return models.BPE({piece: index for index, piece in enumerate(pieces)}, merges, **options)
 
 
 def _byte_alphabet() -> dict[str, bytes]:
@@ -98,6 +119,7 @@ class ByteLevel:
 
     adds_space = False
     _alphabet = _byte_alphabet()
+    _spelling: ClassVar = {byte[0]: character for character, byte in _alphabet.items()}
 
     def __init__(self, file: GGUFFile, pieces: list[str], splitting: str | None) -> None:
         self._file, self._pieces = file, pieces
@@ -109,20 +131,16 @@ class ByteLevel:
         self.adds_bos = self._splitting.adds_bos
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        from tokenizers import Regex, normalizers, pre_tokenizers
+    def _processor(self) -> Any:
+        return _merger(self._file, self._pieces, ignore_merges=self._splitting.whole_words)
 
-        tokenizer = _merging_tokenizer(self._file, self._pieces, ignore_merges=self._splitting.whole_words)
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._splitting.patterns]
-        to_alphabet = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_alphabet])
-        if self._splitting.composes:
-            tokenizer.normalizer = normalizers.NFC()
-        return tokenizer
+    def _encode_word(self, word: str) -> list[int]:
+        return [
+            token.id for token in self._processor.tokenize(word.encode().decode("latin-1").translate(self._spelling))
+        ]
 
-    def encode(self, text: str) -> list[int]:
-        ids: list[int] = self._tokenizer.encode(text).ids
-        return ids
+    def encode(self, text: str) -> bytes:
+        return _Words(self._encode_word).join(self._splitting.split(text))
 
     def to_bytes(self, piece: str) -> bytes:
         return b"".join(self._alphabet.get(character) or character.encode() for character in piece)

@@ -3,7 +3,9 @@ publisher's tokenizer definition."""
 
 from __future__ import annotations
 
+import unicodedata
 from dataclasses import dataclass
+from itertools import chain
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,16 @@ class Splitting:
     """Text is put in Unicode's NFC form first."""
     adds_bos: bool = False
     """For files that don't say."""
+
+    def split(self, text: str) -> list[str]:
+        import regex
+
+        words = [unicodedata.normalize("NFC", text) if self.composes else text]
+        for pattern in self.patterns:
+            # A pattern that ends by taking any spaces leaves nothing between its matches.
+            cut = regex.compile(pattern).findall if pattern.endswith(r"|\s+") else regex.compile(f"({pattern})").split
+            words = list(chain.from_iterable(map(cut, words))) if words[1:] else cut(words[0])
+        return words
 
 
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"

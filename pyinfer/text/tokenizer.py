@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from array import array
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
@@ -137,7 +138,7 @@ class Tokenizer:
 
     def encode_parts(self, parts: Iterable[str | int], continues_text: bool = False) -> Ids:
         """Encodes plain text with control tokens' ids between. SentencePiece starts each new text with a space."""
-        ids: list[int] = []
+        ids = array("i")
         strips = self._model == "llama" and self._file.metadata.get("general.architecture") == "phi3"
         for part in parts:
             if strips and isinstance(part, str) and ids and ids[-1] != self.bos_id:  # its control tokens eat spaces
@@ -148,10 +149,10 @@ class Tokenizer:
                     ids.append(piece)
                 elif piece:
                     starts_text = self._encoder.adds_space and (index > 0 or not continues_text)
-                    ids += self._encode_plain(" " + piece if starts_text else piece)
+                    ids.frombytes(self._encode_plain(" " + piece if starts_text else piece))
         return np.array(ids, np.int32)
 
-    def _encode_plain(self, text: str) -> list[int]:
+    def _encode_plain(self, text: str) -> bytes:
         try:
             text.encode()
             return self._encoder.encode(text)
