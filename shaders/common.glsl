@@ -1,3 +1,6 @@
+// Keep arrays short and loops over them small: a driver that gives up unrolling moves the array out of registers, and
+// the kernel runs ten times slower.
+//
 // Included first by every shader. Memory is reached through addresses, so there are no descriptors or binding limits.
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_buffer_reference_uvec2 : require

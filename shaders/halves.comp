@@ -32,6 +32,6 @@ void main() {
     if (gl_LocalInvocationIndex == 0) OutFloats(args.next.operand).at[token] = factor * undo_half_gain(largest);
     for (uint quad = gl_LocalInvocationIndex; quad < QUADS; quad += THREADS) {
         vec4 x = load_quad(args.inputs[0], token * COLUMNS, quad) * gains(quad) * half_gain(largest);
-        OutWords2(args.next.operand).at[FACTOR_BYTES / 8 + token * QUADS + quad] = uvec2(packHalf2x16(x.xz), packHalf2x16(x.yw));
+        OutWords2(args.next.operand).at[2 * halves_at(token, quad / 2) + quad % 2] = uvec2(packHalf2x16(x.xz), packHalf2x16(x.yw));
     }
 }

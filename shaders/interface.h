@@ -22,7 +22,8 @@
 #define OPERAND_CODE_BYTES 48
 #define OPERAND_GROUP_BYTES 176
 
-/* The operand of a matrix product: a float factor for each token, then halves [token][column, padded to units]. */
+/* The operand of a matrix product: a float factor for each token, then halves in blocks of 16 tokens by 16
+ * columns, [token block][column block][token][column]. Columns are padded to whole units. */
 #define FACTOR_BYTES 32768
 
 /* Slots sorted by expert, for a matrix product: uvec4 {expert, first place, slots, 0} for each workgroup's share, and

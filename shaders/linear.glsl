@@ -40,9 +40,7 @@ vec2 load_extras(uint segment, uint expert, uint token, uint row) {
     return vec2(bias_at(segment, expert, row), other);
 }
 
-float store_result(uint segment, uint token, uint row, float sum, float up_sum, vec2 extras) {
+float finish_sums(uint segment, float sum, float up_sum, vec2 extras) {
     float result = sum * OF_SEGMENT(segment, args.scales) + extras.x;
-    result = GATED ? gated(result, up_sum * args.scales[1] + extras.y) : finish(TAIL, result, extras.y, SCALE);
-    OutFloats(OF_SEGMENT(segment, args.results)).at[token * width_of(segment) + row] = result;
-    return result;
+    return GATED ? gated(result, up_sum * args.scales[1] + extras.y) : finish(TAIL, result, extras.y, SCALE);
 }

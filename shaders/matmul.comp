@@ -2,18 +2,17 @@
 // BLOCK_ROWS rows times TOKENS tokens on the matrix units. DEPTH columns of both sides pass through shared memory as
 // halves, while the next ones are on their way into registers. When gated, tiles of gate and up rows alternate.
 #include "common.glsl"
-#include "matrices.glsl"
-#include "linear.glsl"
+#include "products.glsl"
 
 const uint STRIDE = DEPTH / 8 + 1; // in vectors of 8 halves; the extra one spreads rows over the banks
 const uint TOKEN_BASE = BLOCK_ROWS * STRIDE;
 const uint STEP_GROUPS = DEPTH / PI_GROUP;
 const uint WEIGHT_LOADS = CEIL_DIV(BLOCK_ROWS * STEP_GROUPS, THREADS);
 const uint TOKEN_LOADS = CEIL_DIV(TOKENS * DEPTH / 8, THREADS);
-const uint ROW_VECTORS = UNITS * UNIT_GROUPS * PI_GROUP / 8;
 const uint LEFTS = PART_TOKENS / MATRIX_M, RIGHTS = PART_ROWS / MATRIX_N;
 const uint UNROLLED_STEPS = MATRIX_K < 16 ? 1 : DEPTH / MATRIX_K; // many small products take long to compile
-const uint RESULT_VECTORS = MATRIX_M * PART_ROWS / 4; // that a subgroup passes through shared memory at a time
+const uint RESULT_STRIDE = PART_ROWS / 4 + 1;
+const uint RESULT_VECTORS = MATRIX_M * RESULT_STRIDE; // that a subgroup passes through shared memory at a time
 const uint OPERAND_VECTORS = (BLOCK_ROWS + TOKENS) * STRIDE, ALL_RESULT_VECTORS = THREADS / SUBGROUP * RESULT_VECTORS;
 
 shared uvec4 staged[OPERAND_VECTORS > ALL_RESULT_VECTORS ? OPERAND_VECTORS : ALL_RESULT_VECTORS];
@@ -33,11 +32,6 @@ uint token_at(uint i) {
     return EXPERTS != 0 ? Words(args.sorted).at[ORDER_AT / 4 + place] : place;
 }
 
-float half_gain_of(uint matrix) {
-    uvec2 address = OF_SEGMENT(matrix, args.weights);
-    return Floats(address - uvec2(4, address.x < 4)).at[0];
-}
-
 void fetch_group(uint family, uint load, uint row, uint index) {
     uint last_tile = (width_of(segment) - 1) / TILE_ROWS;
     Address tile = tile_of_expert(family, matrix_of(row), expert, min(tile_of(row), last_tile));
@@ -53,28 +47,12 @@ void fetch(uint step) {
     }
     UNROLLED(load, TOKEN_LOADS) {
         uint vector = step * DEPTH / 8 + (load * THREADS + gl_LocalInvocationIndex) % (DEPTH / 8);
-        inputs[load] = Words4(args.operand).at[FACTOR_BYTES / 16 + input_rows[load] * ROW_VECTORS + vector];
+        inputs[load] = Words4(args.operand).at[halves_at(input_rows[load], vector)];
     }
-}
-
-// Weights 0 and 2 of a quad, then 1 and 3. A code in the low bits of the half 1024 is that half plus the code.
-uvec2 quad_halves(uint family, Group group, uint quad, float gain) {
-    if (has(family, PI_FLOAT)) {
-        vec4 weights = quad_weights(family, group, quad) * gain;
-        return uvec2(packHalf2x16(weights.xz), packHalf2x16(weights.yw));
-    }
-    f16vec4 scales = f16vec4(group_scales(family, group) * gain);
-    uint codes = quad_codes(family, group, quad);
-    uvec2 halves;
-    UNROLLED(i, 2) {
-        f16vec2 centred = unpackFloat2x16(codes >> 8 * i & 0x00FF00FF | 0x64006400) - float16_t(1024 + PI_ZERO_CODE(family));
-        halves[i] = packFloat2x16(fma(centred, f16vec2(scales[quad / 4]), f16vec2(-scales[2 + quad / 4])));
-    }
-    return halves;
 }
 
 void stage_group(uint family, Group group, uint at, float gain) {
-    UNROLLED(i, 4) staged[at + i] = uvec4(quad_halves(family, group, 2 * i, gain), quad_halves(family, group, 2 * i + 1, gain));
+    UNROLLED(i, 4) staged[at + i] = octet_halves(family, group, i, gain);
 }
 
 void stage() {
@@ -89,20 +67,16 @@ void stage() {
     }
 }
 
-float staged_sum(uint base, uint index) { return uintBitsToFloat(staged[base + index / 4][index % 4]); }
-
 // Finishes the MATRIX_M tokens by PART_ROWS rows of sums that the subgroup has put at `base`.
 void finish_part(uint base, uint part_token, uint part_row) {
-    const uint RESULTS = GATED ? PART_ROWS / 2 : PART_ROWS;
-    for (uint i = gl_SubgroupInvocationID; i < MATRIX_M * RESULTS; i += SUBGROUP) {
-        uint r = GATED ? i % RESULTS / TILE_ROWS * 2 * TILE_ROWS + i % TILE_ROWS : i % RESULTS, at = i / RESULTS * PART_ROWS + r;
-        uint row = tile_of(part_row + r) * TILE_ROWS + (part_row + r) % TILE_ROWS;
-        if (part_token + i / RESULTS >= token_count || row >= width_of(segment)) continue;
-        uint token = token_at(part_token + i / RESULTS);
-        float factor = Floats(args.operand).at[token / SHARING];
-        float sum = staged_sum(base, at) / half_gains[0] * factor;
-        float up_sum = GATED ? staged_sum(base, at + TILE_ROWS) / half_gains[1] * factor : 0;
-        store_result(segment, token, row, sum, up_sum, load_extras(segment, expert, token, row));
+    const uint QUADS = (GATED ? PART_ROWS / 2 : PART_ROWS) / 4, TILE_QUADS = TILE_ROWS / 4;
+    UNROLLED(pass, CEIL_DIV(MATRIX_M * QUADS, SUBGROUP)) {
+        uint item = pass * SUBGROUP + gl_SubgroupInvocationID, t = item / QUADS, quad = item % QUADS;
+        if (GATED) quad += quad / TILE_QUADS * TILE_QUADS;
+        uint row = tile_of(part_row + 4 * quad) * TILE_ROWS + 4 * quad % TILE_ROWS, at = base + t * RESULT_STRIDE + quad;
+        if (t >= MATRIX_M || part_token + t >= token_count || row >= width_of(segment)) continue;
+        vec4 sums = uintBitsToFloat(staged[at]), up_sums = GATED ? uintBitsToFloat(staged[at + TILE_QUADS]) : sums;
+        store_quad(segment, expert, token_at(part_token + t), row, sums, up_sums, 1 / vec2(half_gains[0], half_gains[1]));
     }
 }
 
@@ -144,10 +118,11 @@ void main() {
     }
 
     uint base = gl_SubgroupID * RESULT_VECTORS;
-    UNROLLED(l, LEFTS) {
-        UNROLLED(r, RIGHTS) coopMatStore(sums[l][r], staged, base + r * MATRIX_N / 4, PART_ROWS / 4, BY_ROWS);
-        barrier();
+    [[dont_unroll]] for (uint l = 0; l < LEFTS; l++) {
+        // Drivers won't unroll this loop, and indexed by `l` the sums would fall out of registers.
+        UNROLLED(i, LEFTS) if (i == l) UNROLLED(r, RIGHTS) coopMatStore(sums[i][r], staged, base + r * MATRIX_N / 4, RESULT_STRIDE, BY_ROWS);
+        subgroupBarrier();
         finish_part(base, part_token + l * MATRIX_M, part_row);
-        barrier();
+        subgroupBarrier();
     }
 }

@@ -134,7 +134,8 @@ void main() {
             if (NORM != 0) totals.z += slice_squares[slice * SLICES + s];
         }
         if (NORM != 0) totals.xy *= norm_factor(totals.z, COLUMNS);
-        result = store_result(segment, token, row, totals.x, totals.y, extras);
+        result = finish_sums(segment, totals.x, totals.y, extras);
+        OutFloats(OF_SEGMENT(segment, args.results)).at[token * width_of(segment) + row] = result;
     }
     write_operand(args.next, finishes, result, gain, token, row, WIDTH_0);
 }

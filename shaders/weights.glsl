@@ -3,6 +3,11 @@
 const uint GROUPS = CEIL_DIV(COLUMNS, PI_GROUP);
 const uint UNITS = CEIL_DIV(GROUPS, UNIT_GROUPS);
 
+// Where a token's vector of eight halves lies in a matrix product's operand.
+uint halves_at(uint token, uint vector) {
+    return FACTOR_BYTES / 16 + (token / 16 * UNITS * 8 + vector / 2) * 32 + token % 16 * 2 + vector % 2;
+}
+
 // 32 weights of one row, still packed.
 struct Group {
     uvec4 words[8]; // floats, or the codes' low bits

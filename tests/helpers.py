@@ -1,4 +1,6 @@
 import dataclasses
+import os
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -50,6 +52,10 @@ def feed_in_chunks(model, tokens, sizes):
     """The logits after each chunk, and the rows of the whole that they stand for."""
     sequence, ends = model.sequence(), np.cumsum(sizes)
     return np.array([sequence.feed(tokens[end - size : end]) for size, end in zip(sizes, ends, strict=True)]), ends - 1
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def random_matrix(type, rows, columns, seed=0):

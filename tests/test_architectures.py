@@ -1,10 +1,20 @@
 """What must hold for every architecture, with no outside oracle: caches, state, fusion and traces."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ARCHITECTURE_SHAPES, feed_in_chunks, floats_of, median_error, rewrite, some_tokens, tiny_shape
+from helpers import (
+    ARCHITECTURE_SHAPES,
+    feed_in_chunks,
+    floats_of,
+    median_error,
+    resident_bytes,
+    rewrite,
+    some_tokens,
+    tiny_shape,
+)
 
 import pyinfer
 from pyinfer import models
@@ -12,6 +22,21 @@ from pyinfer.making.forge import forge, forged_tensors
 from pyinfer.making.shapes import SHAPES
 
 LIMIT = 0.005  # for float weights
+FAST_TYPES = [
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q8_0",
+    "Q2_K",
+    "Q3_K",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+    "IQ4_NL",
+    "IQ4_XS",
+    "MXFP4",
+]
 WITH_MEMORY = ["gpt-oss-20b", "gemma-4-e4b", "qwen3.5-35b-a3b"]  # windows, shared caches, recurrent state
 
 
@@ -44,6 +69,26 @@ def test_cpu_logits_are_the_same_bits_under_any_chunking_batch_and_trace(forged,
     np.testing.assert_array_equal(model.trace(tokens[:70])["logits"], whole[:70])
     outputs = model.generate_many([tokens[:length] for length in rows + 1], 1, temperature=0, ignore_eos=True)
     assert [output.tokens[0] for output in outputs] == whole[rows].argmax(axis=1).tolist()
+
+
+@pytest.mark.parametrize("quant", FAST_TYPES)
+def test_every_architecture_is_forged_and_runs_in_every_fast_type(tmp_path, quant):
+    for like in ARCHITECTURE_SHAPES:
+        path = forge(tiny_shape(like, quant=quant), tmp_path / f"{like}.gguf")
+        model = pyinfer.load(path, "cpu")
+        assert quant in model.graph["weight_type"]
+        exact = pyinfer.load(path, "reference").logits(some_tokens(70))
+        assert median_error(model.logits(some_tokens(70)), exact) < 0.06, like
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's /proc")
+def test_a_windowed_layer_keeps_only_its_window(forged):
+    model = pyinfer.load(forged(settings={"attention.sliding_window": 16}), "cpu")
+    sequence = model.sequence()
+    sequence.feed(some_tokens(2000))
+    before = resident_bytes()
+    sequence.feed(some_tokens(30_000))  # 31 MB of keys and values
+    assert resident_bytes() - before < 8e6
 
 
 @pytest.mark.parametrize("like", WITH_MEMORY)

@@ -95,6 +95,17 @@ def test_an_end_token_stops_generation(model, forged, tmp_path):
         assert ending.generate([9], 8, temperature=0, ignore_eos=True).tokens.tolist() == tokens
 
 
+@pytest.mark.parametrize("spelling", ["<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<turn|>", "<|end|>", "<|return|>"])
+def test_an_end_of_turn_token_stops_generation_though_the_file_does_not_name_it(model, forged, tmp_path, spelling):
+    (first,) = model.generate([9], 1, temperature=0).tokens
+    pieces, kinds = list(model.tokenizer.pieces), model.metadata["tokenizer.ggml.token_type"].copy()
+    pieces[first], kinds[first] = spelling, 3
+    path = rewrite(
+        forged(), tmp_path / "turn.gguf", {"tokenizer.ggml.tokens": pieces, "tokenizer.ggml.token_type": kinds}
+    )
+    assert pyinfer.load(path, "cpu").generate([9], 5, temperature=0).stop_reason == "eos"
+
+
 def test_the_context_is_filled_but_never_cut(forged):
     model = pyinfer.load(forged(), "cpu", context=20)
     for length, room in [(5, 16), (19, 2), (20, 1)]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import some_tokens
+from helpers import resident_bytes, some_tokens
 
 import pyinfer
 
@@ -100,8 +100,7 @@ def test_a_hundred_loads_leave_nothing_behind(forged):
 
     def usage():
         gc.collect()
-        resident = int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        return np.array([resident, *(len(list(Path("/proc/self", name).iterdir())) for name in ("fd", "task"))])
+        return np.array([resident_bytes(), *(len(list(Path("/proc/self", name).iterdir())) for name in ("fd", "task"))])
 
     cycle()
     before = usage()

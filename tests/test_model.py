@@ -36,7 +36,7 @@ def assert_close(logits, exact, limit):
 )
 def test_any_chunking_matches_the_reference(each_tier, forged, changes, limit):
     """The chunks cross a step, a page, and the thresholds between kernels."""
-    sizes = [1, 1, 2, 7, 64, 1, 179, 1, 1, 513, 1]
+    sizes = [1, 1, 3, 7, 64, 1, 178, 1, 1, 513, 1]
     tokens = some_tokens(sum(sizes))
     exact = pyinfer.load(forged(**changes), "reference").logits(tokens)
     with pyinfer.load(forged(**changes), each_tier) as model:

@@ -5,8 +5,10 @@ import pytest
 from helpers import FLOAT_TYPES, outside_dequantize, random_matrix, row_errors
 
 import pyinfer
-from pyinfer.graph import ACTIVATIONS
-from pyinfer.weights import TYPES
+from pyinfer import hardware
+from pyinfer.graph import ACTIVATIONS, Graph
+from pyinfer.runtime import Runtime
+from pyinfer.weights import TYPES, Weight
 
 FLOAT32_ERROR = 1e-5
 HALF_ERROR = 1.5e-3  # operands rounded to 11 bits
@@ -53,12 +55,25 @@ def test_embed(each_backend, type):
 
 @pytest.mark.parametrize("type", TYPES)
 def test_linear(each_tier, type):
-    """71 tokens are a full step and a rest of 7, which take different kernels. No size fills whole tiles."""
+    """67 tokens are a full step and a rest of 3, which take different kernels. No size fills whole tiles."""
     columns = {1: 173, 32: 352, 64: 320, 256: 768}[TYPES[type].block_weights]
     matrix, bias = random_matrix(type, 203, columns), normal(203)
     limit = BYTE_ERROR if type not in FLOAT_TYPES else FLOAT32_ERROR if each_tier == "cpu" else HALF_ERROR
-    for tokens in (1, 71):
+    for tokens in (1, 67):
         assert worst_error(each_tier, "linear", normal(tokens, columns), matrix, bias, weight_type=type) < limit
+
+
+@pytest.mark.parametrize("type", TYPES)
+def test_linear_over_a_long_prompt(each_backend, type):
+    """Only feeding a sequence makes steps of more than 64 tokens, and Vulkan has a kernel for those alone."""
+    columns = {1: 173, 32: 352, 64: 320, 256: 768}[TYPES[type].block_weights]
+    x, matrix, graph = normal(150, columns), random_matrix(type, 208, columns), Graph()
+    values = graph.linear("values", graph.embed("x", Weight.of_floats(x)), Weight(type, matrix))
+    silent = graph.embed("silent", Weight.of_floats(np.zeros((150, 208))))
+    graph.attention("mean of all rows", silent, silent, values, head_dim=104)
+    runtime = Runtime(graph, hardware.candidates(each_backend)[0], 2, 150)
+    mean = runtime.feed(runtime.open(), np.arange(150, dtype=np.int32))
+    assert row_errors(mean, x.mean(axis=0) @ outside_dequantize(matrix, type).T) < BYTE_ERROR
 
 
 @pytest.mark.parametrize("type", ["F16", "Q4_K"])

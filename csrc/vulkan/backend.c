@@ -60,7 +60,7 @@ static bool create_buffers(pi_vk_gpu *gpu, const pi_plan *plan, pi_vk_program *p
             partial_floats = PI_MAX(partial_floats, (size_t)(node->width + 2 * node->width / node->head_dim));
         if (!pi_multiplies(stage->op)) continue;
         size_t groups = (size_t)PI_ROUND_UP(node->weight->columns, PI_GROUP * UNIT_GROUPS) / PI_GROUP;
-        size_t rows = (size_t)(plan->max_rows * pi_slots(stage) / pi_slots_sharing(stage));
+        size_t rows = (size_t)PI_ROUND_UP(plan->max_rows * pi_slots(stage) / pi_slots_sharing(stage), 32);
         size_t *bytes = &operand_bytes[stage->aside ? OPERAND_ASIDE : 0];
         *bytes = PI_MAX(*bytes, FACTOR_BYTES + rows * groups * OPERAND_GROUP_BYTES);
     }

@@ -24,7 +24,8 @@ typedef struct {
 #define SHADERS(X)                                                                                                     \
     X(rows)                                                                                                            \
     X(matvec)                                                                                                          \
-    X(matvec_dot) X(halves) X(matmul) X(remember) X(attend) X(merge) X(attend_many) X(route) X(sort) X(conv) X(delta)
+    X(matvec_dot)                                                                                                      \
+    X(halves) X(matmul) X(matmul_few) X(remember) X(attend) X(merge) X(attend_many) X(route) X(sort) X(conv) X(delta)
 #define DECLARE_SHADER(name) SHADER_##name,
 typedef enum { SHADERS(DECLARE_SHADER) SHADER_COUNT } pi_vk_shader;
 

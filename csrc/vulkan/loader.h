@@ -4,50 +4,20 @@
 #include "call.h"
 #include "vulkan_core.h"
 
-#define INSTANCE_FUNCTIONS(X)                                                                                          \
-    X(EnumeratePhysicalDevices)                                                                                        \
-    X(EnumerateDeviceExtensionProperties)                                                                              \
-    X(GetPhysicalDeviceProperties)                                                                                     \
-    X(GetPhysicalDeviceProperties2)                                                                                    \
-    X(GetPhysicalDeviceFeatures2)                                                                                      \
-    X(GetPhysicalDeviceMemoryProperties)                                                                               \
-    X(GetPhysicalDeviceQueueFamilyProperties)                                                                          \
-    X(GetPhysicalDeviceCooperativeMatrixPropertiesKHR)                                                                 \
-    X(CreateDebugUtilsMessengerEXT)                                                                                    \
-    X(CreateDevice)                                                                                                    \
-    X(DestroyDevice)                                                                                                   \
-    X(GetDeviceQueue)                                                                                                  \
-    X(DeviceWaitIdle)                                                                                                  \
-    X(CreateBuffer)                                                                                                    \
-    X(DestroyBuffer)                                                                                                   \
-    X(GetBufferMemoryRequirements)                                                                                     \
-    X(GetBufferDeviceAddress)                                                                                          \
-    X(AllocateMemory)                                                                                                  \
-    X(FreeMemory)                                                                                                      \
-    X(BindBufferMemory)                                                                                                \
-    X(MapMemory)                                                                                                       \
-    X(CreateShaderModule)                                                                                              \
-    X(DestroyShaderModule)                                                                                             \
-    X(CreatePipelineLayout)                                                                                            \
-    X(DestroyPipelineLayout)                                                                                           \
-    X(CreateComputePipelines)                                                                                          \
-    X(DestroyPipeline)                                                                                                 \
-    X(CreateCommandPool)                                                                                               \
-    X(DestroyCommandPool)                                                                                              \
-    X(AllocateCommandBuffers)                                                                                          \
-    X(FreeCommandBuffers)                                                                                              \
-    X(BeginCommandBuffer)                                                                                              \
-    X(EndCommandBuffer)                                                                                                \
-    X(CmdBindPipeline)                                                                                                 \
-    X(CmdPushConstants)                                                                                                \
-    X(CmdDispatch)                                                                                                     \
-    X(CmdCopyBuffer)                                                                                                   \
-    X(CmdFillBuffer)                                                                                                   \
-    X(CmdPipelineBarrier)                                                                                              \
-    X(CreateQueryPool)                                                                                                 \
-    X(DestroyQueryPool)                                                                                                \
-    X(CmdResetQueryPool) X(CmdWriteTimestamp) X(GetQueryPoolResults) X(CreateFence) X(DestroyFence) X(ResetFences)     \
-        X(WaitForFences) X(QueueSubmit)
+// clang-format off
+#define INSTANCE_FUNCTIONS(X) \
+    X(EnumeratePhysicalDevices) X(EnumerateDeviceExtensionProperties) X(GetPhysicalDeviceProperties) \
+    X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures2) X(GetPhysicalDeviceMemoryProperties) \
+    X(GetPhysicalDeviceQueueFamilyProperties) X(GetPhysicalDeviceCooperativeMatrixPropertiesKHR) \
+    X(CreateDebugUtilsMessengerEXT) X(CreateDevice) X(DestroyDevice) X(GetDeviceQueue) X(DeviceWaitIdle) \
+    X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements) X(GetBufferDeviceAddress) X(AllocateMemory) \
+    X(FreeMemory) X(BindBufferMemory) X(MapMemory) X(CreateShaderModule) X(DestroyShaderModule) \
+    X(CreatePipelineLayout) X(DestroyPipelineLayout) X(CreateComputePipelines) X(DestroyPipeline) \
+    X(CreateCommandPool) X(DestroyCommandPool) X(AllocateCommandBuffers) X(FreeCommandBuffers) X(BeginCommandBuffer) \
+    X(EndCommandBuffer) X(CmdBindPipeline) X(CmdPushConstants) X(CmdDispatch) X(CmdCopyBuffer) X(CmdFillBuffer) \
+    X(CmdPipelineBarrier) X(CreateQueryPool) X(DestroyQueryPool) X(CmdResetQueryPool) X(CmdWriteTimestamp) \
+    X(GetQueryPoolResults) X(CreateFence) X(DestroyFence) X(ResetFences) X(WaitForFences) X(QueueSubmit)
+// clang-format on
 
 #define DECLARE_FUNCTION(name) PFN_vk##name name;
 typedef struct {

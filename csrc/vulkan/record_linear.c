@@ -1,20 +1,23 @@
 /* Chooses and sizes the kernels of a matrix stage, from the device's traits and the shapes. */
 #include "recorder.h"
 
-#define MATVEC_MOST_ROWS 16 /* beyond which the matrix units take over */
-#define MATVEC_TOKENS 8     /* the most for a workgroup */
+#define MATVEC_MOST_ROWS 4 /* beyond which the matrix units take over */
+#define MATVEC_MOST_EXPERT_ROWS 16
+#define MATVEC_TOKENS 4 /* the most for a workgroup */
 #define MATVEC_FEW_TILES 256
 #define MATVEC_FEW_THREADS 512 /* with few tiles, each needs many threads to keep the memory busy */
 #define MATVEC_MANY_THREADS 256
+#define MATMUL_FEW_ROWS 96 /* up to which a workgroup splits the columns rather than the rows */
 #define MATMUL_ROWS 128
 #define MATMUL_TOKENS 128
-#define MATMUL_PART_TOKENS 32
+#define MATMUL_PART_TOKENS 64
 #define MATMUL_STEPS 4 /* matrix products along the columns, between two barriers */
 #define LOOK_AHEAD 6   /* stages within which a value's operand is written in advance */
 
 static bool uses_matvec(const pi_vk_recorder *recorder, const pi_stage *stage) {
     uint32_t rows = pi_vk_rows_of(recorder, stage);
-    return rows <= MATVEC_MOST_ROWS || recorder->traits->description.tier < PI_VULKAN_MATRIX;
+    return rows <= (stage->op == PI_OP_EXPERTS ? MATVEC_MOST_EXPERT_ROWS : MATVEC_MOST_ROWS) ||
+           recorder->traits->description.tier < PI_VULKAN_MATRIX;
 }
 
 static uint32_t norm_kind(const pi_node *norm) { return !norm ? 0 : norm->weight ? NORM_WITH_GAINS : NORM_PLAIN; }
@@ -150,21 +153,42 @@ static uint32_t record_sort(pi_vk_recorder *recorder, const pi_stage *stage, con
     return shares;
 }
 
+static bool suits_few(const pi_vk_traits *traits, const pi_vk_kernel *kernel, uint32_t tokens) {
+    bool has_own_rows = traits->subgroup >= traits->matrix_n && traits->subgroup <= TILE_ROWS;
+    bool is_uniform = kernel->TAIL != PI_OP_GLU || kernel->FAMILY_0 == kernel->FAMILY_1; /* or barriers would diverge */
+    return !kernel->EXPERTS && tokens <= MATMUL_FEW_ROWS && has_own_rows && is_uniform;
+}
+
+static void record_few(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk_kernel kernel,
+                       const struct LinearArguments *arguments) {
+    uint32_t tiles = count_blocks(stage, TILE_ROWS), fitting = recorder->traits->limits.maxComputeSharedMemorySize / 81;
+    kernel.shader = SHADER_matmul_few;
+    kernel.TOKENS = kernel.MATRIX_M * (arguments->count > kernel.MATRIX_M ? 2 : 1);
+    kernel.THREADS =
+        pi_vk_threads(recorder, PI_MIN(tiles <= MATVEC_FEW_TILES ? MATVEC_FEW_THREADS : MATVEC_MANY_THREADS, fitting));
+    pi_vk_dispatch(recorder, kernel, arguments, sizeof *arguments,
+                   (pi_vk_grid){PI_CEIL_DIV(arguments->count, kernel.TOKENS), tiles, 1});
+}
+
 static void record_matmul(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk_kernel kernel,
                           struct LinearArguments *arguments) {
     const pi_vk_traits *traits = recorder->traits;
     uint32_t tokens_for_a_matrix = arguments->count / PI_MAX(kernel.EXPERTS, 1);
     bool large = tokens_for_a_matrix > 64 && traits->limits.maxComputeSharedMemorySize >= 49152;
-    kernel.shader = SHADER_matmul;
     pi_vk_use_matrices(recorder, &kernel);
+    arguments->operand = recorder->program->operands[claim_buffer(recorder, stage, (pi_vk_operand){0})].address;
+    record_halves(recorder, stage, &kernel, arguments);
+    if (suits_few(traits, &kernel, arguments->count)) {
+        record_few(recorder, stage, kernel, arguments);
+        return;
+    }
+    kernel.shader = SHADER_matmul;
     kernel.BLOCK_ROWS = large ? MATMUL_ROWS : 64;
     kernel.TOKENS = large ? MATMUL_TOKENS : 64;
     kernel.DEPTH = MATMUL_STEPS * traits->matrix_k;
     kernel.PART_ROWS = 64;
     kernel.PART_TOKENS = large ? MATMUL_PART_TOKENS : traits->matrix_m;
     kernel.THREADS = kernel.BLOCK_ROWS / kernel.PART_ROWS * (kernel.TOKENS / kernel.PART_TOKENS) * traits->subgroup;
-    arguments->operand = recorder->program->operands[claim_buffer(recorder, stage, (pi_vk_operand){0})].address;
-    record_halves(recorder, stage, &kernel, arguments);
     uint32_t shares = kernel.EXPERTS ? record_sort(recorder, stage, &kernel, arguments)
                                      : PI_CEIL_DIV(arguments->count, kernel.TOKENS);
     uint32_t blocks = count_blocks(stage, kernel.TAIL == PI_OP_GLU ? kernel.BLOCK_ROWS / 2 : kernel.BLOCK_ROWS);
