@@ -70,6 +70,8 @@ long pi_process_id(void) { return getpid(); }
 
 void pi_yield(void) { sched_yield(); }
 
+void pi_nap(void) { nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL); }
+
 void *pi_library_open(const char *name) { return dlopen(name, RTLD_NOW | RTLD_LOCAL); }
 
 void *pi_library_symbol(void *library, const char *name) { return dlsym(library, name); }

@@ -22,6 +22,7 @@ void pi_drop_file_pages(const uint8_t *data, size_t size);
 double pi_seconds(void);
 long pi_process_id(void);
 void pi_yield(void);
+void pi_nap(void); /* for some tens of microseconds */
 
 /* NULL if no library of that name loads. Libraries stay loaded. */
 void *pi_library_open(const char *name);

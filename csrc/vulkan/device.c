@@ -4,7 +4,7 @@
 
 #include "platform.h"
 
-#define POLL_SECONDS 0.01 /* waking from a blocking wait costs more than a small model's token */
+#define SPIN_SECONDS 0.01
 
 static bool create_device(pi_vk_gpu *gpu, pi_call *call) {
     const pi_vk_traits *traits = &gpu->traits;
@@ -100,11 +100,13 @@ bool pi_vk_submit(pi_vk_gpu *gpu, VkCommandBuffer commands, pi_call *call) {
     return gpu->busy;
 }
 
+/* A GPU is polled, because waking from a blocking wait can take milliseconds. */
 bool pi_vk_wait(pi_vk_gpu *gpu, pi_call *call) {
     VkResult result = gpu->busy ? VK_TIMEOUT : VK_SUCCESS;
-    double poll_until = gpu->traits.is_software ? 0 : pi_seconds() + POLL_SECONDS;
-    while (result == VK_TIMEOUT)
-        result = pi_vk.WaitForFences(gpu->handle, 1, &gpu->fence, true, pi_seconds() < poll_until ? 0 : UINT64_MAX);
+    for (double spin_until = pi_seconds() + SPIN_SECONDS; result == VK_TIMEOUT;) {
+        if (pi_seconds() > spin_until) pi_nap();
+        result = pi_vk.WaitForFences(gpu->handle, 1, &gpu->fence, true, gpu->traits.is_software ? UINT64_MAX : 0);
+    }
     gpu->busy = false;
     return pi_vk_check(result, "vkWaitForFences", call);
 }

@@ -11,8 +11,9 @@
 #define MATMUL_ROWS 128
 #define MATMUL_TOKENS 128
 #define MATMUL_PART_TOKENS 64
-#define MATMUL_STEPS 4 /* matrix products along the columns, between two barriers */
-#define LOOK_AHEAD 6   /* stages within which a value's operand is written in advance */
+#define MATMUL_ENOUGH_WORKGROUPS 80 /* with fewer, smaller ones do better */
+#define MATMUL_STEPS 4              /* matrix products along the columns, between two barriers */
+#define LOOK_AHEAD 6                /* stages within which a value's operand is written in advance */
 
 static bool uses_matvec(const pi_vk_recorder *recorder, const pi_stage *stage) {
     uint32_t rows = pi_vk_rows_of(recorder, stage);
@@ -115,6 +116,8 @@ static void record_matvec(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk
     kernel.shader = recorder->traits->description.tier >= PI_VULKAN_DOT ? SHADER_matvec_dot : SHADER_matvec;
     for (kernel.TOKENS = 1; !kernel.EXPERTS && kernel.TOKENS < PI_MIN(slots, MATVEC_TOKENS);) kernel.TOKENS *= 2;
     uint32_t wanted = tiles * kernel.SLOTS <= MATVEC_FEW_TILES ? MATVEC_FEW_THREADS : MATVEC_MANY_THREADS;
+    bool of_floats = operand_of(stage).forms == OPERAND_FLOATS; /* a thread then has fewer bytes on their way */
+    if (of_floats && slots == 1 && tiles <= MATVEC_FEW_TILES / 2) wanted *= 2;
     uint32_t fitting = recorder->traits->limits.maxComputeSharedMemorySize / 8 / kernel.TOKENS;
     kernel.THREADS = pi_vk_threads(recorder, PI_MAX(PI_MIN(wanted, fitting), kernel.TOKENS * TILE_ROWS));
     kernel.TOKENS = PI_MIN(kernel.TOKENS, kernel.THREADS / TILE_ROWS);
@@ -147,9 +150,10 @@ static uint32_t record_sort(pi_vk_recorder *recorder, const pi_stage *stage, con
                            .TOKENS = product->TOKENS};
     struct RowArguments input = {
         .inputs = {arguments->second}, .result = arguments->sorted, .count = arguments->count, .first = shares};
-    if (recorder->sorted_route != stage->inputs[1])
+    if (recorder->sorted_route != stage->inputs[1] || recorder->share_tokens != product->TOKENS)
         pi_vk_dispatch(recorder, kernel, &input, sizeof input, (pi_vk_grid){1, 1, 1});
     recorder->sorted_route = stage->inputs[1];
+    recorder->share_tokens = product->TOKENS;
     return shares;
 }
 
@@ -173,8 +177,6 @@ static void record_few(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk_ke
 static void record_matmul(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk_kernel kernel,
                           struct LinearArguments *arguments) {
     const pi_vk_traits *traits = recorder->traits;
-    uint32_t tokens_for_a_matrix = arguments->count / PI_MAX(kernel.EXPERTS, 1);
-    bool large = tokens_for_a_matrix > 64 && traits->limits.maxComputeSharedMemorySize >= 49152;
     pi_vk_use_matrices(recorder, &kernel);
     arguments->operand = recorder->program->operands[claim_buffer(recorder, stage, (pi_vk_operand){0})].address;
     record_halves(recorder, stage, &kernel, arguments);
@@ -183,7 +185,11 @@ static void record_matmul(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk
         return;
     }
     kernel.shader = SHADER_matmul;
-    kernel.BLOCK_ROWS = large ? MATMUL_ROWS : 64;
+    uint32_t gated = kernel.TAIL == PI_OP_GLU ? 2 : 1;
+    bool tall = arguments->count / PI_MAX(kernel.EXPERTS, 1) > 64 && traits->limits.maxComputeSharedMemorySize >= 49152;
+    bool large = tall && count_blocks(stage, MATMUL_ROWS / gated) * PI_CEIL_DIV(arguments->count, MATMUL_TOKENS) >=
+                             MATMUL_ENOUGH_WORKGROUPS;
+    kernel.BLOCK_ROWS = tall ? MATMUL_ROWS : 64;
     kernel.TOKENS = large ? MATMUL_TOKENS : 64;
     kernel.DEPTH = MATMUL_STEPS * traits->matrix_k;
     kernel.PART_ROWS = 64;
@@ -191,7 +197,7 @@ static void record_matmul(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk
     kernel.THREADS = kernel.BLOCK_ROWS / kernel.PART_ROWS * (kernel.TOKENS / kernel.PART_TOKENS) * traits->subgroup;
     uint32_t shares = kernel.EXPERTS ? record_sort(recorder, stage, &kernel, arguments)
                                      : PI_CEIL_DIV(arguments->count, kernel.TOKENS);
-    uint32_t blocks = count_blocks(stage, kernel.TAIL == PI_OP_GLU ? kernel.BLOCK_ROWS / 2 : kernel.BLOCK_ROWS);
+    uint32_t blocks = count_blocks(stage, kernel.BLOCK_ROWS / gated);
     pi_vk_dispatch(recorder, kernel, arguments, sizeof *arguments, (pi_vk_grid){shares, blocks, 1});
 }
 

@@ -20,7 +20,8 @@ typedef struct {
     Address rows, runs, kept, rotations, pages;
     pi_vk_operand operands[OPERAND_ASIDE];
     int newest_operand, operand_in_use;
-    const pi_node *sorted_route; /* whose slots are in the sorted buffer */
+    const pi_node *sorted_route; /* whose slots are in the sorted buffer... */
+    uint32_t share_tokens;       /* ...in shares of this many */
 } pi_vk_recorder;
 
 typedef struct {
