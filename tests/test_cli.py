@@ -49,6 +49,13 @@ def test_a_prompt_file_may_have_a_bom_and_crlf(command, chatty):
     assert json.loads(output)["tokens"] == chatty.chat("é\nb", 9, seed=1).tokens.tolist()
 
 
+def test_a_reply_that_the_locale_cannot_spell(command, chatty):
+    text = chatty.chat("hi", 40, seed=1).text
+    assert not text.isascii()
+    output = command("run", chatty.path, "hi", *SHORT, "--max-tokens", 40, PYTHONIOENCODING="ascii")[0]
+    assert output == text.encode("ascii", "replace").decode() + "\n"
+
+
 def test_chat_keeps_the_conversation(command, chatty):
     messages = [{"role": "system", "content": "s"}]
     for line in ("one", "two"):
@@ -116,6 +123,7 @@ def test_bench_forges_a_shape(command):
         (["run", "MODEL", "hi", "--device", "tpu"], "no device 'tpu'"),
         (["run", "MODEL", "a long prompt", "--context", "4"], "context of 4"),
         (["run", "MODEL", "hi", "--top-p", "7"], "top_p"),
+        (["run", "MODEL"], "prompt is empty"),
         (["chat", "MODEL"], "no chat template"),
         (["bench", "MODEL", "--prefill", "1", "--decode", "0", "--peer", "no-such-program"], "no-such-program"),
     ],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -34,6 +35,8 @@ def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parse(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a reply may have characters that the locale lacks
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -76,6 +76,8 @@ def run(options: argparse.Namespace) -> None:
         if sys.stdin.isatty():
             raise InputError('give a prompt: pyinfer run [MODEL] "Why is the sky blue?"')
         prompt = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read()
+    if not prompt.strip():
+        raise InputError("the prompt is empty")
     with load_model(source or DEFAULT_MODEL, options) as model:
         if options.raw and options.system:
             raise InputError("--system needs the chat template, which --raw leaves out")

@@ -18,6 +18,7 @@ from .checkpoint import Checkpoint
 from .writer import PendingTensor
 
 T = TypeVar("T")
+SIZES = ("num_hidden_layers", "max_position_embeddings", "hidden_size", "num_attention_heads")
 _NOT_TEXT = re.compile(r"(model\.)?(vis|audio|mtp|multi_modal|embed_vision|embed_audio)|.*rotary_emb\.inv_freq")
 _TEXT_PREFIX = re.compile(r"^(model\.language_model\.|language_model\.model\.)")
 _ONE_EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(.*)")
@@ -34,6 +35,9 @@ class Conversion:
         self.checkpoint = checkpoint
         self.architecture = architecture
         self.config = config = defaults | checkpoint.config.get("text_config", checkpoint.config)
+        for key in SIZES:
+            if type(config.get(key)) is not int or config[key] < 1:
+                checkpoint.fail(f"config.json's {key} is invalid: it must be a positive integer, not {config.get(key)!r}")
         self.head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         self.settings: dict[str, Any] = {
             "block_count": config["num_hidden_layers"],
