@@ -112,15 +112,25 @@ INLINE void try_grid(const quantizer *q, const floats *weights, float sum, grid 
     if (error < found->error) *found = (search){fit, error};
 }
 
-INLINE grid fit_part(const quantizer *q, const floats *weights) {
+typedef struct {
+    float low, high, extreme, sum;
+} span;
+
+INLINE span span_of(const quantizer *q, const floats *weights) {
     floats lows = weights[0], highs = weights[0], totals = {0};
     for (int i = 0; i < q->size / 4; i++) {
         lows = smaller(lows, weights[i]);
         highs = larger(highs, weights[i]);
         totals += weights[i];
     }
-    float low = PI_MIN(PI_MIN(lows[0], lows[1]), PI_MIN(lows[2], lows[3])), sum = total(totals);
-    float high = PI_MAX(PI_MAX(highs[0], highs[1]), PI_MAX(highs[2], highs[3])), extreme = high > -low ? high : low;
+    float low = PI_MIN(PI_MIN(lows[0], lows[1]), PI_MIN(lows[2], lows[3]));
+    float high = PI_MAX(PI_MAX(highs[0], highs[1]), PI_MAX(highs[2], highs[3]));
+    return (span){low, high, copysignf(PI_MAX(high, -low), high + low), total(totals)}; /* a branch would mispredict */
+}
+
+INLINE grid fit_part(const quantizer *q, const floats *weights) {
+    span all = span_of(q, weights);
+    float low = all.low, high = all.high, extreme = all.extreme, sum = all.sum;
     if (q->family & PI_NESTED && low > 0) low = 0;
     search found = {{0, 0}, INFINITY};
     if (q->family & PI_POWER) return (grid){fabsf(extreme) / q->highest, 0};
@@ -138,8 +148,7 @@ INLINE grid fit_part(const quantizer *q, const floats *weights) {
         for (int i = -1; i <= 2; i++)
             try_grid(q, weights, sum, (grid){extreme / (q->highest + 4.0F * (float)i), 0}, &found);
     } else {
-        int reach = q->family & PI_NESTED ? 6 : 0;
-        for (int i = -reach; i <= reach / 2; i++)
+        for (int i = -6; i <= 3; i++)
             try_grid(q, weights, sum, (grid){extreme / (q->lowest - 0.25F * (float)i), 0}, &found);
     }
     return found.best;
@@ -202,10 +211,22 @@ static void choose_power(const quantizer *q, const floats *weights, pi_block *bl
     block->inner[0][0] = (int8_t)(exponent + (clips ? 1 : 2));
 }
 
+/* With one scale and no minimum, a search gains next to nothing: round once, and fit the step to the levels. */
+INLINE bool quantize_simply(const quantizer *q, const pi_format *format, const floats *weights, uint8_t *out) {
+    grid spanning = {span_of(q, weights).extreme / q->lowest, 0};
+    sums s = round_to(q, weights, spanning);
+    pi_block block;
+    write_codes(q, weights, spanning, block.codes);
+    if (!to_half(s.ll > 0 ? s.lw / s.ll : 0, &block.scale)) return false;
+    format->pack(&block, out);
+    return true;
+}
+
 INLINE bool quantize_block(const quantizer *q, const pi_format *format, const float *source, uint8_t *out) {
     floats weights[PI_NESTED_BLOCK / 4];
     int count = q->family & PI_NESTED ? PI_NESTED_BLOCK : PI_GROUP;
     memcpy(weights, source, (size_t)count * sizeof *source);
+    if (q->family == (q->family & PI_BITS)) return quantize_simply(q, format, weights, out);
     pi_block block = {0};
     if (q->family & PI_NESTED) {
         if (!nest(q, weights, &block)) return false;

@@ -37,7 +37,9 @@ class Conversion:
         self.config = config = defaults | checkpoint.config.get("text_config", checkpoint.config)
         for key in SIZES:
             if type(config.get(key)) is not int or config[key] < 1:
-                checkpoint.fail(f"config.json's {key} is invalid: it must be a positive integer, not {config.get(key)!r}")
+                checkpoint.fail(
+                    f"config.json's {key} is invalid: it must be a positive integer, not {config.get(key)!r}"
+                )
         self.head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         self.settings: dict[str, Any] = {
             "block_count": config["num_hidden_layers"],
