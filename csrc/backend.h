@@ -23,6 +23,7 @@ typedef struct {
 /* One forward pass. */
 typedef struct {
     int row_count, run_count, kept_count, page_count;
+    int first_stage, end_stage; /* a pass may be run in parts */
     pi_row *rows;
     pi_run *runs;
     int32_t *kept;    /* the rows whose logits are wanted, ascending */
@@ -38,7 +39,7 @@ typedef struct {
 
 typedef struct {
     const pi_plan *plan;
-    const float *exported; /* the PI_EXPORTED arena, valid after a run */
+    float *exported; /* the PI_EXPORTED arena, which the host may read and write between runs */
 } pi_program;
 
 typedef struct pi_backend {
@@ -49,7 +50,12 @@ typedef struct pi_backend {
     pi_page *(*create_page)(pi_device *device, int kind, pi_call *call);
     void (*destroy_page)(pi_device *device, pi_page *page);
     bool (*run)(pi_device *device, pi_program *program, const pi_step *step, pi_call *call);
+    bool stores_members; /* see pi_stage.members; otherwise stages on the side compute them again */
 } pi_backend;
+
+static inline float *pi_exported(const pi_program *program, const pi_node *node) {
+    return program->exported + pi_place_of(program->plan, node).offset;
+}
 
 static inline int pi_stage_rows(const pi_stage *stage, const pi_step *step) {
     if (stage->op == PI_OP_KEEP_ROWS && step->kept_count == step->row_count) return 0;

@@ -5,25 +5,38 @@
 
 #include "platform.h"
 
-static pi_program *compile(pi_engine *engine, pi_plan *plan, const pi_capture *captures, int count, int max_rows,
-                           pi_call *call) {
-    bool *watched = pi_alloc((size_t)engine->graph.node_count, sizeof *watched, call);
-    if (!watched) return NULL;
-    for (int i = 0; i < count; i++) watched[captures[i].node] = true;
-    bool planned = pi_plan_create(plan, &engine->graph, watched, max_rows, PI_MIN(max_rows, PI_MAX_KEPT_ROWS), call);
-    free(watched);
-    return planned ? engine->device->backend->compile(engine->device, plan, call) : NULL;
+static pi_program *compile(pi_engine *engine, pi_plan *plan, pi_plan_options options, pi_call *call) {
+    const pi_backend *backend = engine->device->backend;
+    options.stores_members = backend->stores_members;
+    return pi_plan_create(plan, &engine->graph, &options, call) ? backend->compile(engine->device, plan, call) : NULL;
+}
+
+bool pi_engine_watch(pi_engine *engine, pi_watch *watch, pi_call *call) {
+    if (engine->program != engine->serving) engine->device->backend->discard(engine->device, engine->program);
+    pi_plan_free(&engine->watched_plan);
+    engine->program = engine->serving;
+    engine->watch = NULL;
+    if (!watch) return true;
+    const pi_plan_options *options = &watch->options;
+    bool is_served = options->max_kept_rows <= engine->serving_plan.max_kept_rows && !options->guard_floats;
+    for (int n = 0; n < engine->graph.node_count - 1; n++) is_served &= !pi_marks_of(options, n);
+    pi_program *program = is_served ? engine->serving : compile(engine, &engine->watched_plan, *options, call);
+    if (!program) return false;
+    engine->program = program;
+    engine->watch = watch;
+    return true;
 }
 
 static bool prepare(pi_engine *engine, pi_call *call) {
     pi_step *step = &engine->step;
     step->rows = pi_alloc(PI_MAX_ROWS, sizeof *step->rows, call);
     step->runs = pi_alloc(PI_MAX_KEPT_ROWS, sizeof *step->runs, call);
-    step->kept = pi_alloc(PI_MAX_KEPT_ROWS, sizeof *step->kept, call);
+    step->kept = pi_alloc(PI_MAX_ROWS, sizeof *step->kept, call);
     step->rotations = pi_alloc(PI_MAX_ROWS * (size_t)engine->graph.rotation_width, sizeof(float), call);
     engine->candidates = pi_alloc((size_t)pi_logits_node(&engine->graph)->width, sizeof(pi_candidate), call);
     if (call->status != PI_OK || !engine->device->backend->load(engine->device, &engine->graph, call)) return false;
-    engine->program = compile(engine, &engine->plan, NULL, 0, PI_MAX_ROWS, call);
+    pi_plan_options options = {.max_rows = PI_MAX_ROWS, .max_kept_rows = PI_MAX_KEPT_ROWS};
+    engine->program = engine->serving = compile(engine, &engine->serving_plan, options, call);
     return engine->program != NULL;
 }
 
@@ -45,10 +58,11 @@ pi_engine *pi_engine_create(pi_graph *graph, pi_device *device, int context, pi_
 
 void pi_engine_destroy(pi_engine *engine) {
     pi_device *device = engine->device;
-    if (engine->program) device->backend->discard(device, engine->program);
+    pi_engine_watch(engine, NULL, NULL);
+    if (engine->serving) device->backend->discard(device, engine->serving);
     pi_page_pool_free(&engine->pages);
     device->backend->close(device);
-    pi_plan_free(&engine->plan);
+    pi_plan_free(&engine->serving_plan);
     pi_graph_free(&engine->graph);
     free(engine->step.rows);
     free(engine->step.runs);
@@ -93,56 +107,29 @@ static bool add_rows(pi_engine *engine, pi_sequence *sequence, int count, int ke
     return true;
 }
 
-static bool run_step(pi_engine *engine, pi_program *program, pi_call *call) {
-    return pi_keep_going(call, 0) && engine->device->backend->run(engine->device, program, &engine->step, call);
-}
-
-static bool run_alone(pi_engine *engine, pi_program *program, pi_sequence *sequence, int count, int kept,
-                      pi_call *call) {
-    begin_step(&engine->step);
-    if (!add_rows(engine, sequence, count, kept, call) || !run_step(engine, program, call)) return false;
-    sequence->cached += count;
-    return true;
-}
-
-static const float *exported(const pi_program *program, const pi_node *node) {
-    return program->exported + pi_place_of(program->plan, node).offset;
+static bool run_step(pi_engine *engine, pi_call *call) {
+    pi_step *step = &engine->step;
+    if (!pi_keep_going(call, 0)) return false;
+    if (engine->watch) return pi_run_watched(engine->watch, engine->device, engine->program, step, call);
+    step->first_stage = 0;
+    step->end_stage = engine->program->plan->stage_count;
+    return engine->device->backend->run(engine->device, engine->program, step, call);
 }
 
 bool pi_feed(pi_engine *engine, pi_sequence *sequence, float *logits, pi_call *call) {
+    const pi_plan *plan = engine->program->plan;
     while (waiting(sequence)) {
-        int count = PI_MIN(waiting(sequence), PI_MAX_ROWS);
-        if (!run_alone(engine, engine->program, sequence, count, count == waiting(sequence), call)) return false;
+        int count = PI_MIN(waiting(sequence), logits ? plan->max_rows : plan->max_kept_rows);
+        begin_step(&engine->step);
+        if (!add_rows(engine, sequence, count, logits ? count == waiting(sequence) : count, call) ||
+            !run_step(engine, call))
+            return false;
+        sequence->cached += count;
     }
+    if (!logits) return true;
     const pi_node *node = pi_logits_node(&engine->graph);
-    memcpy(logits, exported(engine->program, node), (size_t)node->width * sizeof *logits);
+    memcpy(logits, pi_exported(engine->program, node), (size_t)node->width * sizeof *logits);
     return pi_all_finite(logits, node->width) || pi_fail(call, PI_NOT_FINITE, "the logits are not finite");
-}
-
-static bool capture_all(pi_engine *engine, pi_program *program, pi_sequence *sequence, const pi_capture *captures,
-                        int capture_count, pi_call *call) {
-    for (size_t done = 0; waiting(sequence);) {
-        int count = PI_MIN(waiting(sequence), PI_MAX_KEPT_ROWS);
-        if (!run_alone(engine, program, sequence, count, count, call)) return false;
-        for (int i = 0; i < capture_count; i++) {
-            const pi_node *node = &engine->graph.nodes[captures[i].node];
-            size_t width = (size_t)node->width;
-            memcpy(captures[i].out + done * width, exported(program, node), (size_t)count * width * sizeof(float));
-        }
-        done += (size_t)count;
-    }
-    return true;
-}
-
-bool pi_evaluate(pi_engine *engine, pi_sequence *sequence, const pi_capture *captures, int count, pi_call *call) {
-    if (count == 1 && captures[0].node == engine->graph.node_count - 1)
-        return capture_all(engine, engine->program, sequence, captures, count, call);
-    pi_plan plan = {0};
-    pi_program *program = compile(engine, &plan, captures, count, PI_MIN(waiting(sequence), PI_MAX_KEPT_ROWS), call);
-    bool done = program && capture_all(engine, program, sequence, captures, count, call);
-    if (program) engine->device->backend->discard(engine->device, program);
-    pi_plan_free(&plan);
-    return done;
 }
 
 static bool is_eos(const pi_batch *batch, int32_t token) {
@@ -153,7 +140,7 @@ static bool is_eos(const pi_batch *batch, int32_t token) {
 
 static bool extend(pi_engine *engine, const pi_batch *batch, pi_sequence *sequence, int kept_row, pi_call *call) {
     const pi_node *node = pi_logits_node(&engine->graph);
-    const float *logits = exported(engine->program, node) + (size_t)kept_row * node->width;
+    const float *logits = pi_exported(engine->program, node) + (size_t)kept_row * node->width;
     int32_t token = pi_sample(&sequence->sampler, logits, node->width, engine->candidates);
     if (token >= engine->graph.vocabulary) return pi_fail(call, PI_BAD_MODEL, "token %d has no embedding", token);
     if (token < 0) {
@@ -179,16 +166,17 @@ static bool extend(pi_engine *engine, const pi_batch *batch, pi_sequence *sequen
 static bool generate_step(pi_engine *engine, const pi_batch *batch, pi_call *call) {
     pi_step *step = &engine->step;
     pi_sequence *members[PI_MAX_KEPT_ROWS];
-    int member_count = 0;
+    int member_count = 0, most_rows = engine->program->plan->max_rows;
+    int most_members = PI_MIN(engine->program->plan->max_kept_rows, PI_MAX_KEPT_ROWS);
     begin_step(step);
-    for (int i = 0; i < batch->count && member_count < PI_MAX_KEPT_ROWS && step->row_count < PI_MAX_ROWS; i++) {
+    for (int i = 0; i < batch->count && member_count < most_members && step->row_count < most_rows; i++) {
         pi_sequence *sequence = batch->sequences[i];
         if (sequence->stop != PI_RUNNING || !waiting(sequence)) continue;
-        int count = PI_MIN(waiting(sequence), PI_MAX_ROWS - step->row_count);
+        int count = PI_MIN(waiting(sequence), most_rows - step->row_count);
         if (!add_rows(engine, sequence, count, count == waiting(sequence), call)) return false;
         members[member_count++] = sequence;
     }
-    if (member_count == 0 || !run_step(engine, engine->program, call)) return false;
+    if (member_count == 0 || !run_step(engine, call)) return false;
     for (int i = 0, kept_row = 0; i < member_count; i++) {
         members[i]->cached += step->runs[i].count;
         if (!waiting(members[i]) && !extend(engine, batch, members[i], kept_row++, call)) return false;

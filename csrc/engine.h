@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sequence.h"
+#include "watch.h"
 
 #define PI_MAX_ROWS 512     /* tokens in a step */
 #define PI_MAX_KEPT_ROWS 64 /* rows of logits from a step, and so sequences that decode together */
@@ -11,19 +12,14 @@ typedef struct {
     pi_graph graph;
     pi_device *device;
     int context;
-    pi_plan plan;
-    pi_program *program;
+    pi_plan serving_plan, watched_plan;
+    pi_program *serving, *program; /* the second is the one in use, which differs only under a watch */
+    pi_watch *watch;
     pi_page_pool pages;
     pi_step step;
     int step_page_capacity;
     pi_candidate *candidates;
 } pi_engine;
-
-/* A node whose value is copied to `out`, a row for each token evaluated. */
-typedef struct {
-    int node;
-    float *out;
-} pi_capture;
 
 /* Takes over a validated graph and a device, even if it fails. */
 pi_engine *pi_engine_create(pi_graph *graph, pi_device *device, int context, pi_call *call);
@@ -32,11 +28,12 @@ void pi_engine_destroy(pi_engine *engine);
 /* Adds tokens to the sequence, to be fed by one of the calls below. Refuses all if any is invalid or doesn't fit. */
 bool pi_enqueue(const pi_engine *engine, pi_sequence *sequence, const int32_t *tokens, int64_t count, pi_call *call);
 
-/* Feeds the waiting tokens, and writes the last one's logits. */
-bool pi_feed(pi_engine *engine, pi_sequence *sequence, float *logits, pi_call *call);
+/* Puts all later steps under a borrowed watch, until it is set to NULL. */
+bool pi_engine_watch(pi_engine *engine, pi_watch *watch, pi_call *call);
 
-/* Feeds the waiting tokens, and captures nodes for all of them. Non-finite values are copied like any other. */
-bool pi_evaluate(pi_engine *engine, pi_sequence *sequence, const pi_capture *captures, int count, pi_call *call);
+/* Feeds the waiting tokens, and writes the last one's logits. If `logits` is NULL, every row is kept instead, for the
+ * watch to collect, whether or not it is finite. */
+bool pi_feed(pi_engine *engine, pi_sequence *sequence, float *logits, pi_call *call);
 
 typedef struct {
     pi_sequence **sequences;

@@ -15,14 +15,19 @@ typedef struct {
 
 typedef struct {
     const pi_graph *graph;
+    const pi_plan_options *options;
     node_facts *facts;
 } fusion;
 
 static node_facts *facts_of(const fusion *f, const pi_node *node) { return &f->facts[pi_node_index(f->graph, node)]; }
 
+static bool must_be_stored(const fusion *f, const pi_node *node) {
+    return pi_marks_of(f->options, pi_node_index(f->graph, node)) & PI_PATCHED;
+}
+
 static const pi_node *only_reader(const fusion *f, const pi_node *node) {
     const node_facts *facts = facts_of(f, node);
-    return facts->reader_count == 1 ? facts->readers[0] : NULL;
+    return facts->reader_count == 1 && !must_be_stored(f, node) ? facts->readers[0] : NULL;
 }
 
 static void absorb(const fusion *f, const pi_stage *stage, const pi_node *node) {
@@ -81,6 +86,7 @@ static void gather_siblings(const fusion *f, pi_stage *stage) {
 static bool folds_into_matrices(const fusion *f, const pi_node *norm) {
     const node_facts *facts = facts_of(f, norm);
     bool folds = norm->op == PI_OP_NORM && norm->head_dim == norm->width && facts->reader_count <= KNOWN_READERS;
+    if (must_be_stored(f, norm)) return false;
     for (int i = 0; folds && i < facts->reader_count; i++)
         folds = pi_multiplies(facts->readers[i]->op) && facts->readers[i]->weight->columns == norm->width;
     return folds;
@@ -164,19 +170,24 @@ static void group_nodes(const fusion *f) {
 }
 
 static void want(const fusion *f, const pi_node *node) {
-    const pi_stage *stage = &facts_of(f, facts_of(f, node)->leader)->stage;
-    for (int i = 0; i < PI_MAX_SEGMENTS; i++)
+    pi_stage *stage = &facts_of(f, facts_of(f, node)->leader)->stage;
+    for (int i = 0; i < PI_MAX_SEGMENTS; i++) {
         if (stage->outputs[i] == node) return;
+        if (stage->segments[i] == node && pi_multiplies(stage->op) && f->options->stores_members) {
+            stage->members[i] = node;
+            return;
+        }
+    }
     facts_of(f, node)->wanted_aside = true;
     for (int i = 0; i < node->input_count; i++) want(f, node->inputs[i]);
 }
 
-int pi_fuse(const pi_graph *graph, const bool *watched, pi_stage *stages, pi_call *call) {
-    fusion f = {graph, pi_alloc((size_t)graph->node_count, sizeof(node_facts), call)};
+int pi_fuse(const pi_graph *graph, const pi_plan_options *options, pi_stage *stages, pi_call *call) {
+    fusion f = {graph, options, pi_alloc((size_t)graph->node_count, sizeof(node_facts), call)};
     if (!f.facts) return 0;
     group_nodes(&f);
     for (int i = 0; i < graph->node_count; i++)
-        if (watched[i]) want(&f, &graph->nodes[i]);
+        if (pi_marks_of(options, i)) want(&f, &graph->nodes[i]);
     int count = 0;
     for (int i = 0; i < graph->node_count; i++) {
         if (f.facts[i].wanted_aside) {

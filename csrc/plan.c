@@ -14,9 +14,11 @@ static void measure_lifetimes(const pi_plan *plan, lifetime *lives) {
     for (int s = 0; s < plan->stage_count; s++) {
         const pi_stage *stage = &plan->stages[s];
         size_t rows = (size_t)(stage->kept_rows_only ? plan->max_kept_rows : plan->max_rows);
-        for (int i = 0; i < PI_MAX_SEGMENTS && stage->outputs[i]; i++) {
-            size_t floats = PI_ROUND_UP(rows * (size_t)stage->outputs[i]->width, ALIGNMENT_FLOATS);
-            lives[pi_node_index(plan->graph, stage->outputs[i])] = (lifetime){s, s, floats};
+        for (int i = 0; i < 2 * PI_MAX_SEGMENTS; i++) {
+            const pi_node *stored = i < PI_MAX_SEGMENTS ? stage->outputs[i] : stage->members[i - PI_MAX_SEGMENTS];
+            if (!stored) continue;
+            size_t floats = PI_ROUND_UP(rows * (size_t)stored->width, ALIGNMENT_FLOATS);
+            lives[pi_node_index(plan->graph, stored)] = (lifetime){s, s, floats};
         }
         for (int i = 0; i < PI_MAX_INPUTS && stage->inputs[i]; i++)
             lives[pi_node_index(plan->graph, stage->inputs[i])].last_stage = s;
@@ -36,6 +38,7 @@ static void narrow_to_kept_rows(pi_plan *plan, const lifetime *lives) {
     for (int s = cut + 1; s < plan->stage_count; s++) plan->stages[s].kept_rows_only = true;
     for (int n = 0; n < graph->node_count; n++) {
         bool needed_later = lives[n].last_stage > cut || n == graph->node_count - 1;
+        plan->places[n].narrowed = needed_later || lives[n].first_stage > cut;
         if (!lives[n].floats || lives[n].first_stage > cut || !needed_later) continue;
         pi_stage *next = &plan->stages[cut + 1];
         memmove(next + 1, next, (size_t)(plan->stage_count++ - cut - 1) * sizeof *next);
@@ -59,30 +62,32 @@ static size_t lowest_free_offset(const pi_plan *plan, const lifetime *lives, int
     return offset;
 }
 
-static void assign_places(pi_plan *plan, const lifetime *lives, const bool *watched) {
+static void assign_places(pi_plan *plan, const lifetime *lives, const pi_plan_options *options) {
     for (int n = 0; n < plan->graph->node_count; n++) {
         if (!lives[n].floats) continue;
-        bool exported = watched[n] || n == plan->graph->node_count - 1;
-        pi_place place = exported ? (pi_place){PI_EXPORTED, plan->arena_floats[PI_EXPORTED]}
-                                  : (pi_place){PI_SCRATCH, lowest_free_offset(plan, lives, n)};
-        plan->places[n] = place;
-        plan->arena_floats[place.arena] = PI_MAX(plan->arena_floats[place.arena], place.offset + lives[n].floats);
+        bool exported = pi_marks_of(options, n) || n == plan->graph->node_count - 1;
+        size_t guard = exported ? options->guard_floats : 0;
+        pi_place *place = &plan->places[n];
+        place->arena = exported ? PI_EXPORTED : PI_SCRATCH;
+        place->offset = exported ? plan->arena_floats[PI_EXPORTED] + guard : lowest_free_offset(plan, lives, n);
+        place->stage = lives[n].first_stage;
+        size_t *size = &plan->arena_floats[place->arena];
+        *size = PI_MAX(*size, place->offset + lives[n].floats + guard);
     }
 }
 
-bool pi_plan_create(pi_plan *plan, const pi_graph *graph, const bool *watched, int max_rows, int max_kept_rows,
-                    pi_call *call) {
+bool pi_plan_create(pi_plan *plan, const pi_graph *graph, const pi_plan_options *options, pi_call *call) {
     size_t nodes = (size_t)graph->node_count;
-    *plan = (pi_plan){.graph = graph, .max_rows = max_rows, .max_kept_rows = max_kept_rows};
+    *plan = (pi_plan){.graph = graph, .max_rows = options->max_rows, .max_kept_rows = options->max_kept_rows};
     plan->stages = pi_alloc(3 * nodes, sizeof *plan->stages, call); /* a node: itself, aside, and kept rows */
     plan->places = pi_alloc(nodes, sizeof *plan->places, call);
     lifetime *lives = pi_alloc(nodes, sizeof *lives, call);
-    if (plan->stages && plan->places && lives) plan->stage_count = pi_fuse(graph, watched, plan->stages, call);
+    if (plan->stages && plan->places && lives) plan->stage_count = pi_fuse(graph, options, plan->stages, call);
     if (plan->stage_count) {
         measure_lifetimes(plan, lives);
         narrow_to_kept_rows(plan, lives);
         measure_lifetimes(plan, lives);
-        assign_places(plan, lives, watched);
+        assign_places(plan, lives, options);
     }
     free(lives);
     return plan->stage_count > 0;

@@ -7,14 +7,15 @@
 
 /* One kernel. Beside plain nodes there are these fused forms:
  *   linear, experts: [norm ->] up to three matrices over one input [-> glu, add or scale]
- *   attention:       [norms of each head ->] [RoPE of queries and keys, in whole vectors ->] the cache write ->
- * attention norm, mix:       the op [-> add, or glu with the op's value as the ungated half] */
+ *   attention:       [norms of each head ->] [RoPE of queries and keys ->] the cache write -> attention
+ *   norm, mix:       the op [-> add, or glu with the op's value as the ungated half] */
 typedef struct {
     pi_op op;
     const pi_node *node;
     const pi_node *inputs[PI_MAX_INPUTS];    /* the op's own, then the tail's other one; padded with NULL */
     const pi_node *outputs[PI_MAX_SEGMENTS]; /* padded with NULL */
     const pi_node *norm, *segments[PI_MAX_SEGMENTS], *tail;
+    const pi_node *members[PI_MAX_SEGMENTS]; /* the watched segments that are stored beside the tail; others are NULL */
     int segment_count;
     const pi_node *head_norms[3]; /* of the queries, keys and values; they share an epsilon */
     const pi_node *rope;          /* the queries'; the keys' has the same settings */
@@ -22,13 +23,25 @@ typedef struct {
     bool aside;          /* it computes a watched value that a fused stage doesn't store, and feeds no real stage */
 } pi_stage;
 
-/* Exported values are the logits and the watched ones. They outlive the step, in memory that the host can read. */
+/* Exported values are the logits and the marked ones. They outlive the step, in memory that the host can reach. */
 typedef enum { PI_SCRATCH, PI_EXPORTED, PI_ARENA_COUNT } pi_arena;
 
 typedef struct {
     pi_arena arena;
     size_t offset; /* in floats */
+    int stage;     /* that stores it */
+    bool narrowed; /* when the step ends, it holds the kept rows alone */
 } pi_place;
+
+/* A node's marks. A patched value may be replaced before anything reads it, so no kernel is fused across it. */
+enum { PI_WATCHED = 1, PI_PATCHED = 2 };
+
+typedef struct {
+    const uint8_t *marks; /* for each node; NULL if there are none */
+    int max_rows, max_kept_rows;
+    bool stores_members; /* the back end can fill pi_stage.members */
+    size_t guard_floats; /* left unused before and after each exported value */
+} pi_plan_options;
 
 typedef struct {
     const pi_graph *graph;
@@ -39,13 +52,16 @@ typedef struct {
     size_t arena_floats[PI_ARENA_COUNT];
 } pi_plan;
 
-/* `watched` has a flag for each node. Free the plan whether or not this succeeds. */
-bool pi_plan_create(pi_plan *plan, const pi_graph *graph, const bool *watched, int max_rows, int max_kept_rows,
-                    pi_call *call);
+/* Free the plan whether or not this succeeds. */
+bool pi_plan_create(pi_plan *plan, const pi_graph *graph, const pi_plan_options *options, pi_call *call);
 void pi_plan_free(pi_plan *plan);
 
 /* The first half of planning. `stages` needs room for twice the nodes. Returns their number, or 0 on failure. */
-int pi_fuse(const pi_graph *graph, const bool *watched, pi_stage *stages, pi_call *call);
+int pi_fuse(const pi_graph *graph, const pi_plan_options *options, pi_stage *stages, pi_call *call);
+
+static inline int pi_marks_of(const pi_plan_options *options, int node) {
+    return options->marks ? options->marks[node] : 0;
+}
 
 static inline pi_place pi_place_of(const pi_plan *plan, const pi_node *node) {
     return plan->places[pi_node_index(plan->graph, node)];

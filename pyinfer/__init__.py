@@ -1,15 +1,21 @@
 """Runs GGUF language models on CPUs and Vulkan GPUs, and shows every value that it computes as a NumPy array."""
 
+from . import testing
 from .builder import Builder
+from .debug.comparing import compare
+from .debug.perplexity import perplexity
+from .debug.replay import Replay
+from .debug.report import Report
+from .debug.trace import Trace
 from .errors import ContextOverflowError, DeviceError, Error, InputError, ModelError, NumericalError
 from .generation import Output
+from .graph import Graph
 from .hardware import Device, devices
 from .model import Model, Placement, Sequence, Stream, load
 from .models import register_architecture
-from .ops import run_op
+from .ops import run_graph, run_op
 from .text.tokenizer import Tokenizer
-from .trace import Trace
-from .weights import dequantize, quantize
+from .weights import Weight, dequantize, quantize
 
 __all__ = [
     "Builder",
@@ -17,20 +23,28 @@ __all__ = [
     "Device",
     "DeviceError",
     "Error",
+    "Graph",
     "InputError",
     "Model",
     "ModelError",
     "NumericalError",
     "Output",
     "Placement",
+    "Replay",
+    "Report",
     "Sequence",
     "Stream",
     "Tokenizer",
     "Trace",
+    "Weight",
+    "compare",
     "dequantize",
     "devices",
     "load",
+    "perplexity",
     "quantize",
     "register_architecture",
+    "run_graph",
     "run_op",
+    "testing",
 ]

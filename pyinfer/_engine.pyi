@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_Interpreter = Callable[[bytes, bytes, bytearray], Items[NDArray[np.float32] | None]]
+_Interpreter = Callable[[bytes, bytearray], Items[NDArray[np.float32] | None]]
 
 def read_gguf(path: bytes, /) -> tuple[list[tuple[str, Any]], list[tuple[str, int, NDArray[np.uint8] | None]]]:
     """The metadata, and each tensor's name, type id and bytes (None if the type is unknown)."""
@@ -23,8 +23,8 @@ def formats() -> list[tuple[str, int, int, int, bool]]:
 def cpu_tiers() -> list[str]:
     """Those that this processor runs, fastest first."""
 
-def vulkan_devices(validate: bool, /) -> list[tuple[str, str, str | None, int, int]]:
-    """Each device's name, kind, what it lacks, highest tier, and bytes of memory."""
+def vulkan_devices(validate: bool, /) -> list[tuple[str, str, str, str | None, int, int]]:
+    """Each device's name, driver, kind, what it lacks, highest tier, and bytes of memory."""
 
 class Engine:
     def __init__(
@@ -43,9 +43,23 @@ class Engine:
     def generate(self, sequences: tuple[Sequence, ...], eos: NDArray[np.int32], seconds: float, /) -> None:
         """Extends the sequences together until all have stopped or the time is up, but by at least one step."""
 
-    def leaders(self) -> NDArray[np.int32]:
-        """The main node of each stage, in running order."""
+    def stages(self) -> list[tuple[int, int, int, int]]:
+        """Each stage's main node, then the nodes that it stores, padded with -1."""
 
+    def watch(
+        self,
+        marks: bytes,
+        rows: int,
+        kept_rows: int,
+        guarded: bool,
+        patch: Callable[[int, NDArray[np.int32], NDArray[np.float32]], NDArray[np.float32]],
+        collect: Callable[[NDArray[np.int32], list[NDArray[np.float32]]], None],
+        /,
+    ) -> None:
+        """Until `unwatch`, steps have at most those rows, and hand over the marked nodes' values. With the values
+        comes each row's token, position and sequence."""
+
+    def unwatch(self) -> None: ...
     def time_into(self, seconds: NDArray[np.float64] | None, /) -> None:
         """From now on, adds each stage's time on the device to `seconds`, which has three items for each node."""
 
@@ -57,12 +71,15 @@ class Engine:
 class Sequence:
     id: int
     length: int
+    cached: int
     stop: str | None
     def enqueue(self, tokens: NDArray[np.int32], /) -> None:
         """Adds tokens, which wait for feed, evaluate or Engine.generate."""
 
     def feed(self) -> NDArray[np.float32]: ...
-    def evaluate(self, nodes: NDArray[np.int32], /) -> tuple[NDArray[np.float32], ...]: ...
+    def evaluate(self) -> None:
+        """Feeds with every row kept, for the watch to collect."""
+
     def configure(
         self,
         max_tokens: int,

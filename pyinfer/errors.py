@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
+from collections.abc import Iterable
+
 
 class Error(Exception):
     """The base of all of pyinfer's errors."""
@@ -9,6 +12,17 @@ class Error(Exception):
 
 class InputError(Error, ValueError):
     """An argument is invalid: a token id out of range, an empty prompt, a closed model."""
+
+
+class UnknownNameError(InputError, KeyError):
+    """No node or tensor has that name. The message suggests the nearest that do."""
+
+    def __init__(self, name: object, names: Iterable[str] = (), kind: str = "node") -> None:
+        super().__init__(name, difflib.get_close_matches(str(name), list(names), cutoff=0), kind)
+
+    def __str__(self) -> str:
+        name, nearest, kind = self.args
+        return f"no {kind} matches {name!r}; the nearest are {', '.join(nearest)}"
 
 
 class ModelError(Error):

@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -13,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _engine
-from .arrays import Bytes
-from .errors import ModelError
+from .arrays import Bytes, Floats
+from .errors import ModelError, UnknownNameError
 from .weights import TYPES, Weight
 
 T = TypeVar("T")
@@ -130,3 +131,24 @@ def _describe_type(type_id: int) -> str:
 
     names = {known.value: known.name for known in GGMLQuantizationType}
     return f"the type {names[type_id]} (id {type_id})" if type_id in names else f"the unknown type id {type_id}"
+
+
+class Weights(Mapping[str, Floats]):
+    """A file's tensors by name, each turned into float32 when it is asked for."""
+
+    def __init__(self, file: GGUFFile) -> None:
+        self._file = file
+
+    def __getitem__(self, name: str) -> Floats:
+        if name not in self:
+            raise UnknownNameError(name, self, "tensor")
+        return self._file.tensor(name).floats()
+
+    def __contains__(self, name: Any) -> bool:
+        return self._file.has_tensor(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file.tensor_names)
+
+    def __len__(self) -> int:
+        return len(self._file.tensor_names)

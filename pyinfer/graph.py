@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import fnmatch
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from .arrays import Bytes
+from .display import Records
+from .errors import InputError, UnknownNameError
 from .weights import Weight, weight_type
 
+MATRIX_OPS = ("linear", "experts")
+STATEFUL_OPS = ("attention", "conv", "delta")
 ACTIVATIONS = ("silu", "gelu", "clamped_silu", "sigmoid")
 
 
@@ -27,6 +33,21 @@ class Node:
     bias: Weight | None = field(default=None, repr=False)
     attributes: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        """All that a kernel's code depends on."""
+        weights = [weight and (weight.type, weight.shape) for weight in (self.weight, self.bias)]
+        attributes = {key: key == "keeper" or value for key, value in self.attributes.items()}
+        if self.op in ("linear", "add"):  # many layers have a scale of their own
+            attributes["scale"] = attributes["scale"] == 1
+        return self.op, self.width, [source.width for source in self.sources], weights, attributes
+
+    @property
+    def sources(self) -> tuple[Node, ...]:
+        """Its inputs, and the keys and values of a cache that it shares."""
+        keeper: Node | None = self.attributes.get("keeper")
+        return self.inputs + keeper.inputs[1:] if keeper else self.inputs
+
 
 class Graph:
     """Nodes run in the order in which they are added, and the last gives the logits."""
@@ -35,8 +56,17 @@ class Graph:
         self.nodes: list[Node] = []
 
     def _add(self, node: Node) -> Node:
+        if not all(part is None or isinstance(part, Weight) for part in (node.weight, node.bias)):
+            raise InputError(f"the weights of {node.name!r} must be Weights; Weight.of_floats makes one of an array")
         self.nodes.append(node)
         return node
+
+    def input(self, name: str, values: ArrayLike) -> Node:
+        """An array of shape [tokens, width], for `run_graph`."""
+        table = Weight.of_floats(values)
+        if len(table.shape) != 2:
+            raise InputError(f"the input {name!r} must have the shape [tokens, width], not {list(table.shape)}")
+        return self.embed(name, table)
 
     def embed(self, name: str, table: Weight, *, scale: float = 1.0) -> Node:
         return self._add(Node(name, "embed", table.shape[-1], weight=table, attributes={"scale": scale}))
@@ -126,6 +156,30 @@ class Graph:
             Node(name, "delta", times.width * head_dim, (qkv, times, rates), decays, time_biases, attributes)
         )
 
+    def matching(self, globs: str | Sequence[str]) -> list[int]:
+        """The numbers of the nodes whose names match any of the globs, each of which must match some."""
+        names = [node.name for node in self.nodes]
+        chosen: set[str] = set()
+        for glob in [globs] if isinstance(globs, str) or not isinstance(globs, Iterable) else globs:
+            if not (found := fnmatch.filter(names, glob) if isinstance(glob, str) else []):
+                raise UnknownNameError(glob, names)
+            chosen.update(found)
+        return [index for index, name in enumerate(names) if name in chosen]
+
+    def copy_in(self, nodes: Sequence[Node], table_for: Callable[[Node], Weight]) -> dict[Node, Node]:
+        """Adds copies of another graph's nodes, which fuse as they do there. Any other value that they read becomes a
+        look-up in the table that `table_for` gives. Returns the new node for each old one."""
+        keepers = [node.attributes["keeper"] for node in nodes if "keeper" in node.attributes]
+        routes = [source for node in nodes for source in node.inputs if source.op == "route"]
+        copied = dict.fromkeys([*(node for node in keepers + routes if node not in nodes), *nodes])
+        read = dict.fromkeys(source for node in copied for source in node.inputs if source not in copied)
+        copies = {node: self.embed(node.name, table_for(node)) for node in read}
+        for node in copied:
+            keeper = {"keeper": copies[node.attributes["keeper"]]} if "keeper" in node.attributes else {}
+            inputs = tuple(copies[source] for source in node.inputs)
+            copies[node] = self._add(replace(node, inputs=inputs, attributes=node.attributes | keeper))
+        return copies
+
     @property
     def vocabulary(self) -> int:
         return min(node.weight.shape[0] for node in self.nodes if node.op == "embed" and node.weight)
@@ -149,7 +203,7 @@ class Graph:
             nodes.append(fields)
         return tuple(nodes), tuple(_describe(*key) for key in tensors)
 
-    def table(self, device: str) -> NDArray[np.void]:
+    def table(self, devices: Sequence[str]) -> Records:
         """A structured array with a row for each node. `inputs` is a tuple of names; `shape` leaves out the tokens."""
         columns = [
             ("name", "U64"),
@@ -168,9 +222,9 @@ class Graph:
                 node.weight.type if node.weight else "",
                 device,
             )
-            for node in self.nodes
+            for node, device in zip(self.nodes, devices, strict=True)
         ]
-        return np.array(rows, columns)
+        return np.array(rows, columns).view(Records)
 
 
 def _describe(weight: Weight, of_experts: bool) -> tuple[str, Bytes, int]:

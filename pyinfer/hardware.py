@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import re
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +27,7 @@ class Device:
     reason: str = ""
     """Why it is not available."""
     kind: str = field(default="", repr=False)
+    driver: str = field(default="", repr=False)
     tiers: tuple[str, ...] = field(default=(), repr=False)
     """The sets of kernels that it can run, fastest first."""
 
@@ -64,9 +66,10 @@ def _vulkan() -> list[Device]:
             available=not lacking,
             reason=f"{name} lacks {lacking}" if lacking else "",
             kind=kind,
+            driver=driver,
             tiers=VULKAN_TIERS[tier::-1],
         )
-        for index, (name, kind, lacking, tier, memory) in enumerate(found)
+        for index, (name, driver, kind, lacking, tier, memory) in enumerate(found)
     ]
 
 
@@ -78,6 +81,10 @@ def _best_vulkan() -> Device:
 def devices() -> list[Device]:
     """Every device, with the reason for any that can't be used."""
     return [_cpu(), *_vulkan(), _REFERENCE]
+
+
+def is_device_name(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch(r"auto|cpu|reference|(vulkan|qnn)(:\w+)?", name))
 
 
 def candidates(name: str) -> list[Device]:
@@ -124,3 +131,13 @@ def thread_count(threads: int | None) -> int:
     if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
     return threads
+
+
+def free_memory() -> int:
+    """The bytes that this process can still take."""
+    import psutil
+
+    limit = Path("/sys/fs/cgroup/memory.max")
+    allowed = limit.read_bytes().strip() if limit.exists() else b"max"
+    left = math.inf if allowed == b"max" else int(allowed) - psutil.Process().memory_info().rss
+    return int(min(psutil.virtual_memory().available, left))

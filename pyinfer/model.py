@@ -2,37 +2,36 @@
 
 from __future__ import annotations
 
-import difflib
-import fnmatch
 import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, Unpack
 
-import numpy as np
-from numpy.typing import NDArray
-
 from . import generation, hardware, models
 from .arrays import Floats, Ids, IdsLike, as_ids
+from .debug.patching import Replacement, patches_for
+from .debug.statistics import Profile, Statistics, gather_statistics
+from .debug.trace import Names, Trace, take_trace, traces_of_steps
+from .display import Records, Shown, Table
 from .errors import DeviceError, InputError
 from .generation import Job, Options, Output, Settings
-from .gguf_file import GGUFFile
+from .gguf_file import GGUFFile, Weights
 from .progress import progress
-from .runtime import Runtime
+from .runtime import Runtime, Watch
 from .sources import find_gguf
 from .text.chat import ChatTemplate, Message
 from .text.tokenizer import Tokenizer
-from .trace import Trace
 
 Prompt = str | IdsLike
 MAX_CONTEXT = 1 << 24
 
 
 @dataclass(frozen=True)
-class Placement:
+class Placement(Shown):
     """Where a model runs."""
 
     device: str
@@ -40,6 +39,9 @@ class Placement:
     offloaded: float
     """The share of the matrix work on that device."""
     reason: str
+
+    def table(self) -> Table:
+        return Table(None, vars(self).items())
 
 
 def load(
@@ -82,7 +84,8 @@ class Model:
         self.metadata: Mapping[str, Any] = file.metadata
         self.context = context
         self.device = runtime.device.name
-        self.placement = Placement(self.device, runtime.device.tier(), 1.0, reason)
+        self.placement = Placement(self.device, runtime.tier, 1.0, reason)
+        self.weights = Weights(file)
         self._file = file
         self._pre_tokenizer = pre_tokenizer
         self._runtime = runtime
@@ -111,35 +114,49 @@ class Model:
         return ChatTemplate(source, self.tokenizer) if source else None
 
     @cached_property
-    def graph(self) -> NDArray[np.void]:
+    def graph(self) -> Records:
         """A row for each node, in running order: name, op, inputs, shape, weight_type and device."""
-        return self._runtime.graph.table(self.device)
+        return self._runtime.graph.table([self.device] * len(self._runtime.graph.nodes))
 
     def _ids(self, prompt: Prompt) -> Ids:
         return self.tokenizer.encode(prompt) if isinstance(prompt, str) else as_ids(prompt, self.vocabulary)
 
     def logits(self, tokens: Prompt) -> Floats:
         """float32 [len(tokens), vocabulary]."""
-        ids = self._ids(tokens)
-        (logits,) = self._runtime.evaluate(ids, [len(self._runtime.graph.nodes) - 1])
-        if not np.isfinite([logits.min(), logits.max()]).all():
-            raise self._runtime.explain(ids, last_step=len(ids))
-        return logits
+        return self._runtime.logits(self._ids(tokens))
 
-    def trace(self, tokens: Prompt, names: str = "*") -> Trace:
-        """The values of the nodes that match the glob `names`. Non-finite values are shown, not raised."""
-        ids = self._ids(tokens)
-        nodes = self._runtime.graph.nodes
-        chosen = [index for index, node in enumerate(nodes) if fnmatch.fnmatchcase(node.name, names)]
-        if not chosen:
-            nearest = difflib.get_close_matches(names, [node.name for node in nodes], cutoff=0)
-            raise InputError(f"no node matches {names!r}; the nearest are {', '.join(nearest)}")
-        values = self._runtime.evaluate(ids, chosen)
-        return Trace({nodes[index].name: value for index, value in zip(chosen, values, strict=True)}, ids, self.device)
+    def trace(self, tokens: Prompt, names: Names = "*", *, attention: bool = False) -> Trace:
+        """The values of the nodes that match the globs in `names`. Non-finite values are shown, not raised.
 
-    def profile(self, work: Callable[[], object]) -> dict[str, float]:
+        `attention` adds `blk.N.attn_probs`, [tokens, heads, tokens], for each `blk.N.attn` among them.
+        """
+        return take_trace(self._runtime, self._ids(tokens), names, attention=attention)
+
+    def statistics(self, tokens: Prompt, names: Names = "*") -> Statistics:
+        """The range of each node's values, for any number of tokens: it keeps none of them."""
+        return gather_statistics(self._runtime, self._ids(tokens), names)
+
+    @contextmanager
+    def watch(self, names: Names = "*") -> Iterator[list[Trace]]:
+        """Gives a list that gains a trace with each step of `generate`, `stream` or `feed` inside the block. It has the
+        rows whose logits were wanted: the last of a prompt, and one for each sequence that is decoding."""
+        watch, traces = traces_of_steps(self._runtime, names)
+        with self._runtime.watching(watch):
+            yield traces
+
+    @contextmanager
+    def patch(self, replacements: Mapping[str, Replacement]) -> Iterator[None]:
+        """Inside the block, every call replaces the values of the nodes that match each glob, and runs on.
+
+        A replacement is an array with a row for each position, or one that all positions share; a function from the
+        value and its positions to the new value; or the name of a device, which then computes the node.
+        """
+        with patches_for(self._runtime, replacements) as patches, self._runtime.watching(Watch(patches=patches)):
+            yield
+
+    def profile(self, work: Callable[[], object]) -> Profile:
         """Calls `work`, and returns the device's seconds in each fused kernel, under the kernel's main node."""
-        return self._runtime.profile(work)
+        return Profile(self._runtime.profile(work))
 
     def sequence(self) -> Sequence:
         """An empty sequence with a cache of its own."""
@@ -213,12 +230,19 @@ class Sequence:
     def __len__(self) -> int:
         return self._state.length
 
+    def _ids(self, tokens: Prompt) -> Ids:
+        if isinstance(tokens, str) and len(self) > 0:
+            return self._model.tokenizer.encode_parts([tokens], continues_text=True)
+        return self._model._ids(tokens)
+
     def feed(self, tokens: Prompt) -> Floats:
         """Appends tokens, and returns the last one's logits: float32 [vocabulary]."""
-        continues_text = isinstance(tokens, str) and len(self) > 0
-        ids = (
-            self._model.tokenizer.encode_parts([str(tokens)], continues_text=True)
-            if continues_text
-            else self._model._ids(tokens)
-        )
-        return self._model._runtime.feed(self._state, ids)
+        return self._model._runtime.feed(self._state, self._ids(tokens))
+
+    def logits(self, tokens: Prompt) -> Floats:
+        """Appends tokens, and returns the logits of each: float32 [len(tokens), vocabulary]."""
+        return self._model._runtime.logits(self._ids(tokens), self._state)
+
+    def trace(self, tokens: Prompt, names: Names = "*") -> Trace:
+        """Appends tokens, and returns their trace."""
+        return take_trace(self._model._runtime, self._ids(tokens), names, sequence=self._state)

@@ -1,7 +1,8 @@
-"""Runs one op on a caller's arrays, with the kernels that serve models."""
+"""Runs one op, or a small graph, on a caller's arrays, with the kernels that serve models."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import hardware
-from .arrays import Floats
+from .arrays import Floats, Ids
+from .debug.trace import Names, Trace, take_trace
 from .errors import InputError, ModelError
 from .graph import Graph
 from .runtime import Runtime
@@ -20,6 +22,44 @@ INPUT_COUNTS = dict.fromkeys(["norm", "linear", "rope", "scale", "slice", "route
 INPUT_COUNTS |= {"embed": 0, "glu": 2, "add": 2, "experts": 2, "mix": 2, "attention": 3, "delta": 3}
 
 
+def graph_of_op(op: str, arrays: Sequence[ArrayLike], weight_type: str | None = None, **attributes: Any) -> Graph:
+    if op not in INPUT_COUNTS:
+        raise InputError(f"unknown op {op!r}; the ops are {', '.join(INPUT_COUNTS)}")
+    count, graph = INPUT_COUNTS[op], Graph()
+    try:
+        inputs = [graph.input(f"input.{index}", array) for index, array in enumerate(arrays[:count])]
+        weights = [
+            Weight(weight_type, np.ascontiguousarray(array)) if weight_type and index == 0 else Weight.of_floats(array)
+            for index, array in enumerate(arrays[count:])
+        ]
+        if op in ("experts", "mix"):
+            inputs[1] = graph.route("route", inputs[1], chosen=attributes.pop("chosen", 1))
+        getattr(graph, op)("result", *inputs, *weights, **attributes)
+    except (TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError) as error:
+        raise InputError(f"bad arguments for {op}: {error}") from None
+    return graph
+
+
+def rows_of_inputs(graph: Graph) -> Ids:
+    shapes = {node.weight.shape[:-1] for node in graph.nodes if node.op == "embed" and node.weight}
+    if len(shapes) != 1 or len(shape := shapes.pop()) != 1:
+        raise InputError("the inputs must be arrays of shape [tokens, width], with the same tokens")
+    return np.arange(shape[0], dtype=np.int32)
+
+
+def run_graph(graph: Graph, device: str = "cpu", names: Names = "*") -> Trace:
+    """Runs a graph whose inputs were made by `Graph.input`, fused as a model would be. Row i is at position i."""
+    tokens = rows_of_inputs(graph)
+    if len({node.name for node in graph.nodes}) < len(graph.nodes):
+        raise InputError("each node of a graph needs a name of its own")
+    try:
+        runtime = Runtime(graph, hardware.candidates(device)[0], None, len(tokens))
+    except (TypeError, KeyError, ModelError) as error:
+        raise InputError(f"the graph is invalid: {error}") from None
+    with closing(runtime):
+        return take_trace(runtime, tokens, names)
+
+
 def run_op(
     op: str, *arrays: ArrayLike, device: str = "cpu", weight_type: str | None = None, **attributes: Any
 ) -> Floats:
@@ -28,24 +68,4 @@ def run_op(
     With a `weight_type`, the first weight is uint8 blocks of that type. `embed` returns every row of its table.
     `experts` and `mix` take the router's logits as their second input, and route them to `chosen` experts.
     """
-    if op not in INPUT_COUNTS:
-        raise InputError(f"unknown op {op!r}; the ops are {', '.join(INPUT_COUNTS)}")
-    count = INPUT_COUNTS[op]
-    weights = [Weight.of_floats(array) for array in arrays]
-    if weight_type and weights[count:]:
-        weights[count] = Weight(weight_type, np.ascontiguousarray(arrays[count]))
-    tables = weights[: max(count, 1)]
-    if not tables or any(len(table.shape) != 2 or table.shape[0] != tables[0].shape[0] for table in tables):
-        raise InputError(f"the inputs of {op} must be arrays of shape [tokens, width], with the same tokens")
-    graph = Graph()
-    inputs = [graph.embed(f"input.{index}", table) for index, table in enumerate(weights[:count])]
-    tokens = np.arange(tables[0].shape[0], dtype=np.int32)
-    try:
-        if op in ("experts", "mix"):
-            inputs[1] = graph.route("route", inputs[1], chosen=attributes.pop("chosen", 1))
-        getattr(graph, op)("result", *inputs, *weights[count:], **attributes)
-        runtime = Runtime(graph, hardware.candidates(device)[0], hardware.default_threads(), len(tokens))
-    except (TypeError, IndexError, ZeroDivisionError, ModelError) as error:
-        raise InputError(f"bad arguments for {op}: {error}") from None
-    with closing(runtime):
-        return runtime.evaluate(tokens, [len(graph.nodes) - 1])[0]
+    return run_graph(graph_of_op(op, arrays, weight_type, **attributes), device, "result")["result"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,30 +76,29 @@ def rope(node: Node, step: Step, x: Values, *, head_dim: int, split_halves: bool
 
 
 def attention(
-    node: Node,
-    step: Step,
-    q: Values,
-    *kv: Values,
-    head_dim: int,
-    scale: float,
-    window: int,
-    cap: float,
-    keeper: Node | None = None,
+    node: Node, step: Step, q: Values, *kv: Values, head_dim: int, keeper: Node | None = None, **_: Any
 ) -> Values:
     """Causal, over the last `window` positions if that is set. A head's sink is a score with no value."""
     if kv:
         new = np.stack(kv).reshape(2, len(q), -1, head_dim).swapaxes(1, 2)
         step.cache[node] = np.concatenate([step.cache.get(node, new)[:, :, : step.positions[0]], new], axis=2)
     keys, values = step.cache[keeper or node]  # [KV head, position, dimension]
-    sinks = floats(node.weight).reshape(len(keys), -1, 1) if node.weight else -np.inf
     result = np.empty_like(q)
     for row, position in enumerate(step.positions):
-        seen = np.s_[:, max(position + 1 - window, 0) if window else 0 : position + 1]
-        scores = soft_cap(q[row].reshape(len(keys), -1, head_dim) @ keys[seen].swapaxes(1, 2) * scale, cap)
-        peaks = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
-        weights = np.exp(scores - peaks)
-        result[row] = (weights @ values[seen] / (weights.sum(axis=-1, keepdims=True) + np.exp(sinks - peaks))).ravel()
+        seen, weights = attention_weights(node, q[row], keys, position)
+        result[row] = (weights @ values[:, seen]).ravel()
     return result
+
+
+def attention_weights(node: Node, query: Values, keys: Values, position: int) -> tuple[Any, Values]:
+    """The positions that one token sees, and the weights that it gives them: [KV head, its query heads, position]."""
+    window, scale, cap = (node.attributes[key] for key in ("window", "scale", "cap"))
+    seen = np.s_[max(position + 1 - window, 0) if window else 0 : position + 1]
+    sinks = floats(node.weight).reshape(len(keys), -1, 1) if node.weight else -np.inf
+    scores = soft_cap(query.reshape(len(keys), -1, keys.shape[-1]) @ keys[:, seen].swapaxes(1, 2) * scale, cap)
+    peaks = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
+    weights = np.exp(scores - peaks)
+    return seen, weights / (weights.sum(axis=-1, keepdims=True) + np.exp(sinks - peaks))
 
 
 def glu(node: Node, step: Step, gate: Values, up: Values, *, activation: str) -> Values:
@@ -216,23 +215,22 @@ class Interpreter:
         self._nodes = graph.nodes
         self._last_reader = {source: node for node in graph.nodes for source in node.inputs}
         self.caches: dict[int, dict[Node, Any]] = {}
+        self.patches: Mapping[int, Callable[[Floats, Ids], Floats]] = {}
 
-    def __call__(self, row_bytes: bytes, kept_bytes: bytes, exported: bytearray) -> list[Floats | None]:
-        rows = np.frombuffer(row_bytes, np.int32).reshape(-1, 4)  # token, position, sequence, and the back ends' own
-        kept = np.frombuffer(kept_bytes, np.int32)
-        parts = []
+    def __call__(self, row_bytes: bytes, exported: bytearray) -> list[Floats | None]:
+        rows = np.frombuffer(row_bytes, np.int32).reshape(-1, 4)[:, :3]  # token, position, sequence
         with np.errstate(all="ignore"):  # the engine's guard judges the results
-            for part in np.split(rows, np.flatnonzero(np.diff(rows[:, 2])) + 1):
-                parts.append(
-                    self._run(Step(part[:, 0], part[:, 1], self.caches.setdefault(int(part[0, 2]), {})), exported)
-                )
-        return [np.vstack([part[i] for part in parts])[kept] if wanted else None for i, wanted in enumerate(exported)]
+            parts = [self._run(part, exported) for part in np.split(rows, np.flatnonzero(np.diff(rows[:, 2])) + 1)]
+        return [np.vstack([part.pop(i) for part in parts]) if wanted else None for i, wanted in enumerate(exported)]
 
-    def _run(self, step: Step, exported: bytearray) -> dict[int, Floats]:
+    def _run(self, rows: Ids, exported: bytearray) -> dict[int, Floats]:
+        step = Step(rows[:, 0], rows[:, 1], self.caches.setdefault(int(rows[0, 2]), {}))
         values: dict[Node, Values] = {}
         results = {}
         for index, node in enumerate(self._nodes):
             value = OPS[node.op](node, step, *(values[source] for source in node.inputs), **node.attributes)
+            if index in self.patches:
+                value = self.patches[index](value.astype(np.float32), rows).astype(np.float64)
             values[node] = _in_range(value)
             if exported[index]:
                 results[index] = value.astype(np.float32)

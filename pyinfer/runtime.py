@@ -5,43 +5,100 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from . import _engine
 from .arrays import Floats, Ids
-from .errors import NumericalError
-from .graph import Graph
-from .hardware import VULKAN_TIERS, Device
+from .errors import InputError, NumericalError
+from .graph import Graph, Node
+from .hardware import VULKAN_TIERS, Device, default_threads, free_memory
 from .progress import progress
 from .reference import Interpreter
 
-DIAGNOSIS_TOKENS = 64  # traced at a time, in search of the first bad value
+MAX_ROWS, MAX_KEPT_ROWS = 512, 64  # as in csrc/engine.h
+WATCHED, PATCHED = 1, 2  # as in csrc/plan.h
+SMALL_BYTES = 1 << 26  # not worth asking how much memory is free
+
+Patch = Callable[[Floats, Ids], Any]
+"""From a node's value, and each row's token, position and sequence, to the value that takes its place."""
+Collect = Callable[[Ids, list[Floats]], None]
 
 _runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 
 
+@dataclass(frozen=True)
+class Kernel:
+    """Nodes that run as one. It is named after its main node."""
+
+    name: str
+    members: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+
+    @property
+    def signature(self) -> str:
+        """Equal for kernels that differ only in the values of their weights."""
+        return repr([node.signature for node in self.members])
+
+
+@dataclass(frozen=True)
+class Watch:
+    nodes: Sequence[int] = ()
+    """Ascending. After each step, `collect` gets their values in the rows whose logits were wanted."""
+    collect: Collect = lambda rows, values: None
+    patches: Mapping[int, Sequence[Patch]] = field(default_factory=dict)
+    rows: int = MAX_ROWS
+    kept_rows: int = MAX_KEPT_ROWS
+    guarded: bool = False
+
+
 class Runtime:
-    def __init__(self, graph: Graph, device: Device, threads: int, context: int) -> None:
+    def __init__(self, graph: Graph, device: Device, threads: int | None, context: int) -> None:
         self.graph = graph
         self.device = device
+        self.threads = threads or default_threads()
+        self.context = context
+        self.tier = device.tier()
         self._lock = threading.RLock()
+        self._watch: Watch | None = None
+        self._seconds: Any = None
         self._interpreter = Interpreter(graph)
         target: Any = self._interpreter
         if device.backend == "cpu":
-            target = device.tier()
+            target = self.tier
         elif device.backend == "vulkan":
-            target = (int(device.name.partition(":")[2]), VULKAN_TIERS.index(device.tier()))
+            target = (int(device.name.partition(":")[2]), VULKAN_TIERS.index(self.tier))
         with progress("Loading") as report:
-            self._engine = _engine.Engine(*graph.for_engine(), target, threads, context, report)
+            self._engine = _engine.Engine(*graph.for_engine(), target, self.threads, context, report)
+        self._stages = self._engine.stages()
         _runtimes.add(self)
 
     def close(self) -> None:
         with self._lock:
             self._engine.close()
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        nodes = self.graph.nodes
+        numbers = {node: index for index, node in enumerate(nodes)}
+        stored = {nodes[index] for _, *outputs in self._stages for index in outputs if index >= 0}
+
+        def inside(node: Node) -> set[Node]:
+            return {node}.union(*(inside(source) for source in node.inputs if source not in stored))
+
+        kernels = []
+        for leader, *indices in self._stages:
+            if outputs := tuple(nodes[index] for index in indices if index >= 0):
+                members = sorted(set().union(*map(inside, outputs)), key=numbers.__getitem__)
+                kernels.append(Kernel(nodes[leader].name, tuple(members), outputs))
+        return kernels
+
+    # Sequences
 
     def open(self, tokens: Ids | None = None) -> _engine.Sequence:
         """A new sequence, with `tokens` waiting in it."""
@@ -62,33 +119,29 @@ class Runtime:
             sequence.truncate(0)
 
     @contextmanager
-    def _temporary(self, tokens: Ids | None = None) -> Iterator[_engine.Sequence]:
+    def _extending(self, sequence: _engine.Sequence | None) -> Iterator[_engine.Sequence]:
+        """A call that fails leaves the sequence as it was. Without one, it gets a fresh one for the while."""
         with self._lock:
-            sequence = self.open(tokens)
+            used = sequence or self.open()
+            length = used.length
             try:
-                yield sequence
+                yield used
+            except BaseException:
+                if used.length != length:
+                    used.truncate(length)
+                raise
             finally:
-                self.release(sequence)
+                if sequence is None:
+                    self.release(used)
 
     def feed(self, sequence: _engine.Sequence, tokens: Ids) -> Floats:
-        """The last token's logits. A call that fails leaves the sequence as it was."""
-        with self._lock:
-            length = sequence.length
+        """The last token's logits."""
+        with self._extending(sequence):
+            sequence.enqueue(tokens)
             try:
-                sequence.enqueue(tokens)
                 return sequence.feed()
-            except BaseException as error:
-                history = sequence.tokens(0)
-                if sequence.length != length:
-                    sequence.truncate(length)
-                if isinstance(error, NumericalError):
-                    raise self.explain(history, last_step=len(tokens)) from None
-                raise
-
-    def evaluate(self, tokens: Ids, nodes: Sequence[int]) -> tuple[Floats, ...]:
-        """Those nodes' values for every token of a fresh sequence, finite or not."""
-        with self._temporary(tokens) as sequence:
-            return sequence.evaluate(np.array(nodes, np.int32))
+            except NumericalError:
+                raise self.explain(sequence.tokens(0), last_step=len(tokens)) from None
 
     def configure(self, sequence: _engine.Sequence, *settings: Any) -> None:
         with self._lock:
@@ -106,42 +159,161 @@ class Runtime:
         with self._lock:
             return sequence.logprobs(0)
 
+    # Looking inside
+
+    @contextmanager
+    def watching(self, watch: Watch) -> Iterator[None]:
+        """Other threads wait meanwhile. Inside another watch, that one's patches apply first, and it collects nothing
+        unless this one doesn't."""
+        with self._lock:
+            outer = self._watch
+            if outer:
+                patched = {*outer.patches, *watch.patches}
+                patches = {n: [*outer.patches.get(n, ()), *watch.patches.get(n, ())] for n in patched}
+                watch = replace(watch if watch.nodes else outer, patches=patches)
+            try:
+                self._set_watch(watch)
+                yield
+            finally:
+                self._set_watch(outer)
+
+    def _set_watch(self, watch: Watch | None) -> None:
+        self._watch, self._interpreter.patches = watch, {}
+        self._engine.unwatch()
+        marks = np.zeros(len(self.graph.nodes), np.uint8)
+        if watch:
+            patches = {n: partial(_apply, self.graph.nodes[n], each) for n, each in watch.patches.items()}
+            marks[list(watch.nodes)] = WATCHED
+            if self.device.backend == "reference":
+                self._interpreter.patches = patches
+            else:
+                marks[list(patches)] |= PATCHED
+            sizes = (watch.rows, watch.kept_rows, watch.guarded)
+            self._engine.watch(marks.tobytes(), *sizes, lambda n, rows, value: patches[n](value, rows), watch.collect)
+        if self._seconds is not None:  # marks add stages, which a profile has no names for
+            self._engine.time_into(None if marks[:-1].any() else self._seconds)
+
+    def _evaluate(self, parts: Sequence[Ids], watch: Watch, sequence: _engine.Sequence | None = None) -> None:
+        rows = min(max(*map(len, parts), 1), MAX_ROWS)
+        with self._extending(sequence) as used, self.watching(replace(watch, rows=rows, kept_rows=rows)):
+            for part in parts:
+                used.enqueue(part)
+                used.evaluate()
+
+    def evaluate(
+        self,
+        tokens: Ids,
+        nodes: Sequence[int],
+        steps: Sequence[int] = (),
+        sequence: _engine.Sequence | None = None,
+        **options: Any,
+    ) -> list[Floats]:
+        """Those nodes' values for every token, finite or not. `steps` are the sizes in which the tokens are fed;
+        `options` are those of a `Watch`."""
+        widths = [self.graph.nodes[index].width for index in nodes]
+        size = 4 * sum(widths) * (len(tokens) + min(len(tokens), MAX_ROWS) * (1 + (len(tokens) > MAX_ROWS)))
+        if size > SMALL_BYTES and len(tokens) <= self.context and size > (free := free_memory()):
+            raise InputError(
+                f"these values need {size / 1e9:.3g} GB, and {free / 1e9:.3g} GB of memory is free; "
+                "ask for fewer nodes or tokens, or for their statistics"
+            )
+        start, results = sequence.length if sequence else 0, []
+
+        def collect(rows: Ids, values: list[Floats]) -> None:
+            places = rows[:, 1] - start  # after a failed call, earlier tokens may be fed again
+            if places[0] == 0 and len(places) == len(tokens):
+                results.extend(values)
+                return
+            if not results:
+                results.extend(np.empty((len(tokens), width), np.float32) for width in widths)
+            old = np.count_nonzero(places < 0)
+            for result, value in zip(results, values, strict=True):
+                result[places[old:]] = value[old:]
+
+        self._evaluate(_cut(tokens, steps), Watch(nodes, collect, **options), sequence)
+        return results
+
+    def scan(
+        self, tokens: Ids, nodes: Sequence[int], visit: Callable[[int, Ids, Floats], None], steps: Sequence[int] = ()
+    ) -> None:
+        """Shows `visit` each node's number, positions and value, a step at a time. If a step's values don't fit in
+        memory together, the tokens are run again for the other nodes, so that the steps keep their kernels."""
+        sizes = np.cumsum([8 * self.graph.nodes[index].width * min(len(tokens), MAX_ROWS) for index in nodes])
+        budget = SMALL_BYTES if sizes[-1] < SMALL_BYTES else max(free_memory() // 2, SMALL_BYTES)
+        for group in np.split(nodes, np.flatnonzero(np.diff(sizes // budget)) + 1):
+
+            def collect(rows: Ids, values: list[Floats], group: Any = group) -> None:
+                for index, value in zip(group.tolist(), values, strict=True):
+                    visit(index, rows[:, 1], value)
+
+            self._evaluate(_cut(tokens, steps), Watch(group.tolist(), collect))
+
+    def logits(self, tokens: Ids, sequence: _engine.Sequence | None = None) -> Floats:
+        """Every token's, checked."""
+        with self._extending(sequence) as used:
+            (logits,) = self.evaluate(tokens, [len(self.graph.nodes) - 1], sequence=used)
+            if not np.isfinite([logits.min(), logits.max()]).all():
+                raise self.explain(used.tokens(0), last_step=len(tokens))
+            return logits
+
     def profile(self, work: Callable[[], object]) -> dict[str, float]:
         """The seconds that `work` spends in each fused kernel, by the name of the kernel's main node."""
         seconds = np.zeros(3 * len(self.graph.nodes))
         with self._lock:
-            leaders = self._engine.leaders()
+            if self._watch:
+                raise InputError("a model can't be profiled while it is watched or patched")
             self._engine.time_into(seconds)
+            self._seconds = seconds
             try:
                 work()
             finally:
+                self._seconds = None
                 self._engine.time_into(None)
-        totals = np.bincount(leaders, seconds[: len(leaders)])
-        return {self.graph.nodes[leader].name: float(totals[leader]) for leader in leaders}
+        timed = zip(self._stages, seconds.tolist(), strict=False)
+        return {self.graph.nodes[leader].name: time for (leader, first, *_), time in timed if first >= 0}
 
     def explain(self, tokens: Ids, last_step: int) -> NumericalError:
         """Replays tokens that gave non-finite logits, to find the earliest bad value. Other kernels serve other batch
         sizes, so the last `last_step` tokens are replayed apart from the rest, as they were run."""
         nodes = self.graph.nodes
-        split = len(tokens) - last_step
-        starts = [*range(0, split, DIAGNOSIS_TOKENS), *range(split, len(tokens), DIAGNOSIS_TOKENS)]
-        position, node = len(tokens) - 1, nodes[-1]
-        with self._temporary() as sequence:
-            for start, end in zip(starts, [*starts[1:], len(tokens)], strict=True):
-                sequence.enqueue(tokens[start:end])
-                values = sequence.evaluate(np.arange(len(nodes), dtype=np.int32))
-                bad = np.argwhere(np.transpose([~np.isfinite(value).all(axis=1) for value in values]))
-                if len(bad):
-                    position, node = start + int(bad[0, 0]), nodes[bad[0, 1]]
-                    break
+        found = [(len(tokens) - 1, len(nodes) - 1)]
+
+        def visit(index: int, positions: Ids, value: Floats) -> None:
+            if positions[0] <= min(found)[0] and not (finite := np.isfinite(value).all(axis=1)).all():
+                found.append((int(positions[finite.argmin()]), index))
+
+        self.scan(tokens, range(len(nodes)), visit, [len(tokens) - last_step, last_step])
+        position, node = min(found)[0], nodes[min(found)[1]]
         message = (
             f"NaN or infinity first appears in {node.name} ({node.op}) at position {position} on {self.device.name}"
         )
         return NumericalError(message, node.name, position, self.device.name)
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()  # its holder, if any, is not in this process
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+            return
+        self._lock = threading.RLock()  # its holder is not in this process
         self._engine.forked()
+        self._seconds = None
+        self._set_watch(None)
+
+
+def _cut(tokens: Ids, steps: Sequence[int]) -> list[Ids]:
+    return [part for part in np.split(tokens, np.cumsum(steps, dtype=int)) if len(part)] or [tokens]
+
+
+def _apply(node: Node, patches: Sequence[Patch], value: Floats, rows: Ids) -> Floats:
+    for patch in patches:
+        result = patch(value, rows)
+        try:
+            if result is not None and result is not value:
+                value = np.array(np.broadcast_to(np.asarray(result, np.float32), value.shape), order="C")
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the patch of {node.name} must give numbers of shape {value.shape}: {error}") from None
+    if node.op == "route" and not np.isin(value[:, : node.width // 2], np.arange(node.inputs[0].width)).all():
+        raise InputError(f"the first half of {node.name} must be numbers of experts, below {node.inputs[0].width}")
+    return value
 
 
 def _after_fork() -> None:

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from .errors import InputError, ModelError
+from .files import cache_folder
 from .gguf_file import shard_names
 from .making import convert
 from .making.mixes import QUANTS
@@ -19,11 +20,6 @@ from .progress import is_watched
 HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?")
 PREFERRED_QUANTS = ("Q4_K_M", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
 CHECKPOINT_FILES = ("config.json", "generation_config.json", "tokenizer*", "chat_template.jinja", "model*.safetensors*")
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pyinfer")
-    return Path(os.environ.get("PYINFER_CACHE") or default)
 
 
 def locate(source: str | os.PathLike[str]) -> tuple[Path, str | None]:

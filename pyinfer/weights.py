@@ -86,6 +86,10 @@ class Weight:
     def of_floats(cls, values: ArrayLike) -> Weight:
         return cls("F32", np.array(values, np.float32, order="C", ndmin=1).view(np.uint8))
 
+    @classmethod
+    def quantized(cls, values: ArrayLike, type: str) -> Weight:
+        return cls(type, quantize(values, type))
+
     @property
     def shape(self) -> tuple[int, ...]:
         stored = weight_type(self.type)

@@ -1,5 +1,7 @@
 import logging
 import os
+import subprocess
+import sys
 
 os.environ.setdefault("PYINFER_VULKAN_VALIDATION", "1" if os.environ.get("CI") else "0")
 
@@ -147,5 +149,18 @@ def transformers_logits(oracle):
         )
         with torch.no_grad():
             return model(torch.tensor(np.array([tokens], np.int64))).logits[0].numpy()
+
+    return run
+
+
+@pytest.fixture
+def command(tmp_path):
+    def run(*arguments, input=b"", status=0, **environment):
+        words = [sys.executable, "-m", "pyinfer", *map(str, arguments)]
+        done = subprocess.run(
+            words, input=input, capture_output=True, cwd=tmp_path, env=os.environ | environment, check=False
+        )
+        assert done.returncode == status, done.stderr
+        return done.stdout.decode(), done.stderr.decode()
 
     return run

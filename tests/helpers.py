@@ -6,10 +6,8 @@ import gguf
 import numpy as np
 
 from pyinfer.gguf_file import GGUFFile
-from pyinfer.making.forge import random_blocks
 from pyinfer.making.shapes import SHAPES
 from pyinfer.making.writer import PendingTensor, write_gguf
-from pyinfer.weights import TYPES
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -56,12 +54,6 @@ def feed_in_chunks(model, tokens, sizes):
 
 def resident_bytes():
     return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
-def random_matrix(type, rows, columns, seed=0):
-    """Blocks, a row of the matrix in each row."""
-    count = rows * columns // TYPES[type].block_weights
-    return random_blocks(type, count, columns**-0.5, np.random.default_rng(seed)).reshape(rows, -1)
 
 
 def outside_dequantize(blocks, type):

@@ -1,6 +1,4 @@
 import json
-import os
-import subprocess
 import sys
 
 import pytest
@@ -14,19 +12,6 @@ assert sys.argv[sys.argv.index("-m") + 1].endswith(".gguf")
 runs = [(8, 0, 10.0), (8, 0, 40.0), (0, 4, 5.0)]
 print(json.dumps([{"n_prompt": prompt, "n_gen": generated, "avg_ts": speed} for prompt, generated, speed in runs]))
 """
-
-
-@pytest.fixture
-def command(tmp_path):
-    def run(*arguments, input=b"", status=0, **environment):
-        words = [sys.executable, "-m", "pyinfer", *map(str, arguments)]
-        done = subprocess.run(
-            words, input=input, capture_output=True, cwd=tmp_path, env=os.environ | environment, check=False
-        )
-        assert done.returncode == status, done.stderr
-        return done.stdout.decode(), done.stderr.decode()
-
-    return run
 
 
 @pytest.fixture

@@ -80,7 +80,7 @@ def test_sequences_keep_caches_of_their_own(each_device, forged):
         assert len(sequences[index]) == 6
 
 
-@pytest.mark.parametrize("count", [1, 71])
+@pytest.mark.parametrize("count", [1, 71, 150])
 def test_a_trace_shows_every_node_and_changes_nothing(each_backend, forged, count):
     tokens = some_tokens(count)
     exact = pyinfer.load(forged(), "reference").trace(tokens)

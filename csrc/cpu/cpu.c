@@ -134,6 +134,7 @@ static void resolve_task(const cpu_device *cpu, const cpu_program *program, cons
     task->rotation_width = cpu->graph->rotation_width;
     for (int i = 0; i < PI_MAX_INPUTS; i++) task->inputs[i] = value_of(program, stage->inputs[i]);
     for (int i = 0; i < PI_MAX_SEGMENTS; i++) task->outputs[i] = value_of(program, stage->outputs[i]);
+    for (int i = 0; i < PI_MAX_SEGMENTS; i++) task->members[i] = value_of(program, stage->members[i]);
     for (int i = 0; pi_multiplies(stage->op) && i < stage->segment_count; i++)
         task->matrices[i] = cpu->matrices[stage->segments[i]->weight - cpu->graph->tensors];
 }
@@ -157,7 +158,7 @@ static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call
         discard(device, &program->base);
         return NULL;
     }
-    program->base = (pi_program){plan, (const float *)program->arenas[PI_EXPORTED].data};
+    program->base = (pi_program){plan, (float *)program->arenas[PI_EXPORTED].data};
     for (int s = 0; s < plan->stage_count; s++) {
         resolve_task((cpu_device *)device, program, &plan->stages[s], &program->tasks[s]);
         program->tasks[s].floats = (float *)program->prepared.data;
@@ -188,19 +189,19 @@ typedef struct {
     const cpu_program *program;
     const pi_step *step;
     pi_call *call;
-    atomic_int stage_count; /* cut short by an interruption, before the barrier that all workers then leave from */
+    atomic_int end_stage; /* cut short by an interruption, before the barrier that all workers then leave from */
 } running;
 
 static void run_stages(void *context, const pi_worker *worker) {
     running *job = context;
-    for (int s = 0; s < atomic_load_explicit(&job->stage_count, memory_order_relaxed); s++) {
+    for (int s = job->step->first_stage; s < atomic_load_explicit(&job->end_stage, memory_order_relaxed); s++) {
         const pi_cpu_task *task = &job->program->tasks[s];
         int rows = pi_stage_rows(task->stage, job->step);
         if (rows == 0) continue;
         bool times = worker->index == 0 && job->step->seconds;
         if (times) job->step->seconds[s] -= pi_seconds();
         job->tier->kernels[task->stage->op](task, job->step, rows, worker);
-        if (worker->index == 0 && !pi_keep_going(job->call, 0)) atomic_store(&job->stage_count, s + 1);
+        if (worker->index == 0 && !pi_keep_going(job->call, 0)) atomic_store(&job->end_stage, s + 1);
         pi_barrier(worker);
         if (times) job->step->seconds[s] += pi_seconds();
     }
@@ -208,11 +209,11 @@ static void run_stages(void *context, const pi_worker *worker) {
 
 static bool run(pi_device *device, pi_program *program, const pi_step *step, pi_call *call) {
     cpu_device *cpu = (cpu_device *)device;
-    running job = {cpu->tier, (cpu_program *)program, step, call, program->plan->stage_count};
+    running job = {cpu->tier, (cpu_program *)program, step, call, step->end_stage};
     return pi_pool_run(cpu->pool, run_stages, &job, call) && call->status == PI_OK;
 }
 
-static const pi_backend backend = {load, close_device, compile, discard, create_page, destroy_page, run};
+static const pi_backend backend = {load, close_device, compile, discard, create_page, destroy_page, run, true};
 
 pi_device *pi_cpu_open(const char *tier, int threads, pi_call *call) {
     int index = 0;

@@ -46,7 +46,7 @@ static inline size_t pi_cpu_group_stride(int columns) { return (size_t)columns /
 /* A stage with its memory resolved. */
 typedef struct {
     const pi_stage *stage;
-    float *inputs[PI_MAX_INPUTS], *outputs[PI_MAX_SEGMENTS];
+    float *inputs[PI_MAX_INPUTS], *outputs[PI_MAX_SEGMENTS], *members[PI_MAX_SEGMENTS];
     pi_cpu_matrix matrices[PI_MAX_SEGMENTS];
     size_t cache_offset; /* of this layer in a page */
     int rotation_width;

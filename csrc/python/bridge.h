@@ -33,6 +33,9 @@ PyObject *py_raise(const pi_call *call);
 /* The array's data, or NULL with a TypeError, unless it is contiguous, aligned, and of that type and rank. */
 void *py_array_data(PyObject *array, int type, int rank);
 
+/* Takes over `item`. Drops the list if either is missing. */
+void py_append(PyObject **list, PyObject *item);
+
 /* weights.c */
 bool py_read_tensor(PyObject *description, pi_tensor *tensor);
 PyObject *py_quantize(PyObject *module, PyObject *arguments);

@@ -12,7 +12,7 @@ static void close_device(pi_device *device) { free(device); }
 
 static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call) {
     pi_program *program = pi_alloc(1, sizeof *program + plan->arena_floats[PI_EXPORTED] * sizeof(float), call);
-    if (program) *program = (pi_program){plan, (const float *)(program + 1)};
+    if (program) *program = (pi_program){plan, (float *)(program + 1)};
     return program;
 }
 
@@ -22,28 +22,31 @@ static pi_page *create_page(pi_device *device, int kind, pi_call *call) { return
 
 static void destroy_page(pi_device *device, pi_page *page) { free(page); }
 
-static bool copy_result(PyObject *results, const pi_step *step, pi_program *program, int n) {
+/* `results` has all the rows of each exported value. */
+static bool copy_result(PyObject *results, const pi_step *step, const pi_program *program, int n) {
+    const pi_node *node = &program->plan->graph->nodes[n];
     PyObject *value = PySequence_GetItem(results, n);
     const float *data = value ? py_array_data(value, NPY_FLOAT32, 2) : NULL;
-    size_t floats = (size_t)step->kept_count * program->plan->graph->nodes[n].width;
-    if (data && (size_t)PyArray_NBYTES((PyArrayObject *)value) != floats * sizeof *data)
+    size_t width = (size_t)node->width;
+    bool narrowed = program->plan->places[n].narrowed;
+    if (data && (size_t)PyArray_SIZE((PyArrayObject *)value) != step->row_count * width)
         PyErr_SetString(PyExc_ValueError, "the interpreter gave a value of the wrong size");
-    else if (data)
-        memcpy((float *)(program + 1) + program->plan->places[n].offset, data, floats * sizeof *data);
+    for (int i = 0; !PyErr_Occurred() && data && i < (narrowed ? step->kept_count : step->row_count); i++)
+        memcpy(pi_exported(program, node) + i * width, data + (narrowed ? step->kept[i] : i) * width,
+               width * sizeof *data);
     Py_XDECREF(value);
     return !PyErr_Occurred();
 }
 
-/* Calls run(rows, kept, exported): the first two as bytes of int32, the last with a byte for each node. */
+/* Calls run(rows, exported): the first as bytes of int32, the second with a byte for each node. */
 static bool run_in_python(const interpreter *self, pi_program *program, const pi_step *step) {
     const pi_plan *plan = program->plan;
     PyObject *exported = PyByteArray_FromStringAndSize(NULL, plan->graph->node_count);
     if (!exported) return false;
     for (int n = 0; n < plan->graph->node_count; n++)
         PyByteArray_AsString(exported)[n] = (char)(plan->places[n].arena == PI_EXPORTED);
-    PyObject *results =
-        PyObject_CallFunction(self->run, "y#y#N", step->rows, (Py_ssize_t)(step->row_count * sizeof *step->rows),
-                              step->kept, (Py_ssize_t)(step->kept_count * sizeof *step->kept), exported);
+    PyObject *results = PyObject_CallFunction(self->run, "y#N", step->rows,
+                                              (Py_ssize_t)(step->row_count * sizeof *step->rows), exported);
     bool copied = results != NULL;
     for (int n = 0; copied && n < plan->graph->node_count; n++)
         if (plan->places[n].arena == PI_EXPORTED) copied = copy_result(results, step, program, n);

@@ -63,8 +63,7 @@ void *py_array_data(PyObject *object, int type, int rank) {
     return NULL;
 }
 
-/* Takes over `item`. Drops the list if either is missing. */
-static void append(PyObject **list, PyObject *item) {
+void py_append(PyObject **list, PyObject *item) {
     if (*list && (!item || PyList_Append(*list, item))) Py_CLEAR(*list);
     Py_XDECREF(item);
 }
@@ -72,14 +71,14 @@ static void append(PyObject **list, PyObject *item) {
 static PyObject *formats(PyObject *module, PyObject *unused) {
     PyObject *list = PyList_New(0);
     for (const pi_format *format = pi_formats; list && format < pi_formats + pi_format_count; format++)
-        append(&list, Py_BuildValue("sIiiN", format->name, format->gguf_type, format->block_weights,
-                                    format->block_bytes, PyBool_FromLong(format->pack || !format->unpack)));
+        py_append(&list, Py_BuildValue("sIiiN", format->name, format->gguf_type, format->block_weights,
+                                       format->block_bytes, PyBool_FromLong(format->pack || !format->unpack)));
     return list;
 }
 
 static PyObject *cpu_tiers(PyObject *module, PyObject *unused) {
     PyObject *list = PyList_New(0);
-    for (int i = 0; list && pi_cpu_tier_name(i); i++) append(&list, PyUnicode_FromString(pi_cpu_tier_name(i)));
+    for (int i = 0; list && pi_cpu_tier_name(i); i++) py_append(&list, PyUnicode_FromString(pi_cpu_tier_name(i)));
     return list;
 }
 
@@ -90,8 +89,8 @@ static PyObject *vulkan_devices(PyObject *module, PyObject *validate) {
     int count = pi_vulkan_describe(validating, devices, py_call_begin(&call, NULL));
     PyObject *list = py_call_end(&call) ? PyList_New(0) : NULL;
     for (const pi_vulkan_description *device = devices; list && device < devices + count; device++)
-        append(&list, Py_BuildValue("ssziK", device->name, device->kind, device->lacking, device->tier,
-                                    (unsigned long long)device->memory));
+        py_append(&list, Py_BuildValue("sssziK", device->name, device->driver, device->kind, device->lacking,
+                                       device->tier, (unsigned long long)device->memory));
     return list;
 }
 

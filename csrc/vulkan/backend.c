@@ -83,7 +83,7 @@ static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call
         discard(device, &program->base);
         return NULL;
     }
-    program->base = (pi_program){plan, (const float *)program->arenas[PI_EXPORTED].mapped};
+    program->base = (pi_program){plan, (float *)program->arenas[PI_EXPORTED].mapped};
     return &program->base;
 }
 
@@ -112,8 +112,13 @@ static pi_page *create_page(pi_device *device, int kind, pi_call *call) {
 }
 
 static pi_vk_shape shape_of(const pi_step *step) {
-    pi_vk_shape shape = {step->row_count,  step->run_count,      step->kept_count, 0,
-                         FIRST_PAGE_SLOTS, step->seconds != NULL};
+    pi_vk_shape shape = {.rows = step->row_count,
+                         .runs = step->run_count,
+                         .kept = step->kept_count,
+                         .first_stage = step->first_stage,
+                         .end_stage = step->end_stage,
+                         .page_slots = FIRST_PAGE_SLOTS,
+                         .timed = step->seconds != NULL};
     for (int i = 0; i < step->row_count; i++)
         shape.longest = PI_MAX(shape.longest, PI_ROUND_UP(step->rows[i].position + 1, PI_PAGE_TOKENS));
     while (shape.page_slots < step->page_count) shape.page_slots *= 2;
@@ -167,13 +172,13 @@ static bool create_timestamps(const pi_vk_gpu *gpu, pi_vk_program *program, pi_c
     return program->timestamps || VK_TRY(call, CreateQueryPool, gpu->handle, &info, NULL, &program->timestamps);
 }
 
-static bool add_times(const pi_vk_gpu *gpu, const pi_vk_program *program, double *seconds, pi_call *call) {
-    for (int s = 0; s < program->base.plan->stage_count; s++) {
+static bool add_times(const pi_vk_gpu *gpu, const pi_vk_program *program, const pi_step *step, pi_call *call) {
+    for (int s = step->first_stage; s < step->end_stage; s++) {
         uint32_t ticks[2]; /* the low bits wrap harmlessly */
         if (!VK_TRY(call, GetQueryPoolResults, gpu->handle, program->timestamps, (uint32_t)s, 2, sizeof ticks, ticks,
                     sizeof *ticks, VK_QUERY_RESULT_WAIT_BIT))
             return false;
-        seconds[s] += 1e-9 * (ticks[1] - ticks[0]) * gpu->traits.limits.timestampPeriod;
+        step->seconds[s] += 1e-9 * (ticks[1] - ticks[0]) * gpu->traits.limits.timestampPeriod;
     }
     return true;
 }
@@ -189,7 +194,7 @@ static bool run(pi_device *device, pi_program *base, const pi_step *step, pi_cal
     recording->last_used = ++program->runs;
     write_step(model->graph, step, &shape, program->host_step.mapped);
     return pi_vk_submit(&model->gpu, recording->commands, call) && pi_vk_wait(&model->gpu, call) &&
-           (!step->seconds || add_times(&model->gpu, program, step->seconds, call));
+           (!step->seconds || add_times(&model->gpu, program, step, call));
 }
 
 static const pi_backend backend = {load, close_device, compile, discard, create_page, destroy_page, run};

@@ -21,7 +21,7 @@ typedef struct {
 
 /* All that the commands of a step depend on. The rest reaches the shaders through memory. */
 typedef struct {
-    int rows, runs, kept;
+    int rows, runs, kept, first_stage, end_stage;
     int longest; /* no sequence has more positions; rounded up, so that a recording serves many steps */
     int page_slots;
     int timed;

@@ -81,10 +81,10 @@ bool pi_vk_record(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape 
     pi_vk_barrier(commands, VK_PIPELINE_STAGE_TRANSFER_BIT, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT);
     const pi_plan *plan = program->base.plan;
     if (shape->timed) pi_vk.CmdResetQueryPool(commands, program->timestamps, 0, (uint32_t)plan->stage_count + 1);
-    for (int s = 0; s <= plan->stage_count; s++) {
+    for (int s = shape->first_stage; s <= shape->end_stage; s++) {
         if (shape->timed)
             pi_vk.CmdWriteTimestamp(commands, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, program->timestamps, (uint32_t)s);
-        if (s < plan->stage_count) record_stage(&recorder, &plan->stages[s]);
+        if (s < shape->end_stage) record_stage(&recorder, &plan->stages[s]);
     }
     pi_vk_barrier(commands, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
                   VK_PIPELINE_STAGE_HOST_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT);

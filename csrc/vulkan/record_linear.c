@@ -55,7 +55,7 @@ NextOperand pi_vk_prepare_next(pi_vk_recorder *recorder, const pi_stage *stage, 
     const pi_node *value = stage->outputs[0];
     pi_vk_operand wanted = {0};
     int left = stage->aside || stage->outputs[1] ? 0 : LOOK_AHEAD;
-    for (const pi_stage *next = stage + 1; left && next < plan->stages + plan->stage_count; next++) {
+    for (const pi_stage *next = stage + 1; left && next < plan->stages + recorder->shape->end_stage; next++) {
         if (next->aside || pi_vk_rows_of(recorder, next) == 0) continue;
         left = next->op == PI_OP_KEEP_ROWS ? 0 : left - 1;
         if (!pi_multiplies(next->op) || next->inputs[0] != value || !uses_matvec(recorder, next)) continue;

@@ -10,6 +10,7 @@
 typedef struct {
     VkPhysicalDeviceProperties2 core;
     VkPhysicalDeviceVulkan11Properties v11;
+    VkPhysicalDeviceVulkan12Properties v12;
     VkPhysicalDeviceVulkan13Properties v13;
 } properties;
 
@@ -68,7 +69,8 @@ static const char *read_abilities(pi_vk_traits *traits, uint32_t version, bool h
     bool modern = version >= VK_API_VERSION_1_3;
     properties has = {
         .core = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &has.v11},
-        .v11 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES, .pNext = modern ? &has.v13 : NULL},
+        .v11 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES, .pNext = &has.v12},
+        .v12 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES, .pNext = modern ? &has.v13 : NULL},
         .v13 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES}};
     features can = {
         .core = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, .pNext = &can.v12},
@@ -81,6 +83,10 @@ static const char *read_abilities(pi_vk_traits *traits, uint32_t version, bool h
 
     VkSubgroupFeatureFlags operations = VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
     traits->subgroup = modern ? has.v13.minSubgroupSize : has.v11.subgroupSize;
+    const VkPhysicalDeviceProperties *basics = &has.core.properties;
+    snprintf(traits->description.driver, sizeof traits->description.driver,
+             "%s %s (version %#x, device %04x:%04x, subgroups of %u)", has.v12.driverName, has.v12.driverInfo,
+             basics->driverVersion, basics->vendorID, basics->deviceID, traits->subgroup);
     if (!find_queue_family(traits)) return "a compute queue";
     if (!can.v12.bufferDeviceAddress) return "buffer device addresses";
     if ((has.v11.subgroupSupportedOperations & operations) != operations || traits->subgroup < 4)
@@ -90,6 +96,8 @@ static const char *read_abilities(pi_vk_traits *traits, uint32_t version, bool h
     traits->description.tier = PI_VULKAN_DOT;
     bool sized_subgroups = can.v13.subgroupSizeControl && can.v13.computeFullSubgroups &&
                            has.v13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT;
+    /* lavapipe offers its 8x8 matrices at any subgroup size, but its compiler crashes on them at other sizes than 8. */
+    if (traits->is_software && traits->subgroup != 8) return NULL;
     if (can.matrix.cooperativeMatrix && can.v12.shaderFloat16 && can.v12.vulkanMemoryModel && sized_subgroups &&
         traits->limits.maxComputeSharedMemorySize >= 32768 && find_matrix_shape(traits))
         traits->description.tier = PI_VULKAN_MATRIX;

@@ -10,6 +10,7 @@ typedef enum { PI_VULKAN_PORTABLE, PI_VULKAN_DOT, PI_VULKAN_MATRIX } pi_vulkan_t
 
 typedef struct {
     char name[256];
+    char driver[640];    /* its name and version, with all else that a verdict on its kernels depends on */
     const char *kind;    /* "discrete", "integrated", "virtual" or "software" */
     const char *lacking; /* what the back end needs and this device doesn't have, or NULL */
     pi_vulkan_tier tier;

@@ -10,15 +10,15 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from ..display import printable
 from ..errors import Error
-from . import benchmark, describe, make, talk
-from .shared import printable
+from . import benchmark, debug, describe, make, talk
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="pyinfer", description="Runs GGUF language models on CPUs and Vulkan GPUs.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (talk, describe, make, benchmark):
+    for module in (talk, describe, debug, make, benchmark):
         module.add_commands(commands)
     if arguments and arguments[0] in commands.choices:  # options may then stand between the model and the prompt
         return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
@@ -37,10 +37,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parse(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a reply may have characters that the locale lacks
+    status = 0
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            options.command(options)
+            status = options.command(options) or 0
             sys.stdout.flush()
     except BrokenPipeError:  # the reader has what it wanted, and Python must not complain again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -50,4 +51,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
-    return 0
+    return status

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import os
-import re
+import shutil
+import sys
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
+from ..display import Table
+from ..errors import InputError
 from ..model import Model, load
 
 MODEL_HELP = "a .gguf file, a checkpoint folder, owner/repo, or owner/repo:Q4_K_M"
 
 
-def add_command(commands: Any, name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+def add_command(commands: Any, name: str, run: Callable[[argparse.Namespace], int | None]) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
     parser.set_defaults(command=run)
     return parser
@@ -24,8 +29,12 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def add_load_options(parser: argparse.ArgumentParser) -> None:
+def add_device_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="auto, cpu, vulkan, vulkan:1 or reference (default: auto)")
+
+
+def add_load_options(parser: argparse.ArgumentParser) -> None:
+    add_device_option(parser)
     parser.add_argument("--threads", type=int, help="CPU threads (default: one for each core)")
     parser.add_argument("--context", type=int, help="the most tokens in a sequence (default: the trained length)")
 
@@ -34,24 +43,22 @@ def load_model(source: str | os.PathLike[str], options: argparse.Namespace) -> M
     return load(source, options.device, options.threads, options.context)
 
 
-def printable(text: str) -> str:
-    """Text from a file or a model must not be able to steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
-
-
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
+def show(table: Table) -> None:
+    print(table.text(shutil.get_terminal_size().columns) if sys.stdout.isatty() else table.text())
 
-    cells = [[Text(printable(str(cell))) for cell in row] for row in rows]
-    columns = [Column(Text(title), overflow="fold") for title in header or [""] * len(cells[0])]
-    table = Table(*columns, box=None, show_header=bool(header), pad_edge=False)
-    for row in cells:
-        table.add_row(*row)
-    console = Console()
-    Console(width=console.width if console.is_terminal else 1000).print(table)
+
+def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
+    show(Table(header, rows))
+
+
+def read_text(path: Path | None) -> str:
+    """A file, or standard input."""
+    try:
+        with io.TextIOWrapper(path.open("rb") if path else sys.stdin.buffer, encoding="utf-8-sig") as text:
+            return text.read()
+    except UnicodeError as error:
+        raise InputError(f"{path or 'standard input'} is not UTF-8 text: {error}") from None

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import io
 import sys
 from pathlib import Path
 from typing import Any
 
+from ..display import printable
 from ..errors import ContextOverflowError, InputError
 from ..generation import Output, Settings
 from ..model import Model, Stream
 from ..sources import HUB_NAME
-from .shared import MODEL_HELP, add_command, add_json_option, add_load_options, load_model, print_json, printable
+from .shared import MODEL_HELP, add_command, add_json_option, add_load_options, load_model, print_json, read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLING = {
@@ -75,7 +75,7 @@ def run(options: argparse.Namespace) -> None:
     if prompt is None:
         if sys.stdin.isatty():
             raise InputError('give a prompt: pyinfer run [MODEL] "Why is the sky blue?"')
-        prompt = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read()
+        prompt = read_text(None)
     if not prompt.strip():
         raise InputError("the prompt is empty")
     with load_model(source or DEFAULT_MODEL, options) as model:

@@ -28,6 +28,15 @@ def _first_match(patterns: Mapping[str, T], name: str) -> T | None:
     return next((value for pattern, value in patterns.items() if fnmatch.fnmatchcase(name, pattern)), None)
 
 
+def _in_text_model(source: str) -> str:
+    return _TEXT_PREFIX.sub("model.", source).removeprefix("language_model.")
+
+
+def _block_and_own_name(name: str) -> tuple[str, str]:
+    layer = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)
+    return (f"blk.{layer[1]}.", layer[2]) if layer else ("", name)
+
+
 class Conversion:
     """Starts with what most architectures share. Tensor names here leave out their layer's prefix."""
 
@@ -134,7 +143,7 @@ class Conversion:
         yield from (PendingTensor.of_floats(name, values) for name, values in self.extra_tensors.items())
         stacks: dict[str, dict[int, str]] = defaultdict(dict)
         for source in self.checkpoint.tensor_names:
-            name = _TEXT_PREFIX.sub("model.", source).removeprefix("language_model.")
+            name = _in_text_model(source)
             if expert := _ONE_EXPERT.fullmatch(name):
                 stacks[expert[1] + expert[3]][int(expert[2])] = source
             elif not _NOT_TEXT.match(name):
@@ -142,21 +151,29 @@ class Conversion:
         for name, experts in stacks.items():
             yield from self._convert(name, [experts[number] for number in range(len(experts))], stacked=True)
 
+    def name_for(self, source: str) -> str | None:
+        """The GGUF name of a checkpoint's tensor, with its layer's prefix."""
+        name = _in_text_model(source)
+        block, own = _block_and_own_name(name)
+        if own in self.names:
+            return block + self.names[own]
+        suffixes = (".weight", ".bias")
+        mapped: str | None = self._name_map.get_name(name if name.endswith(suffixes) else f"{name}.weight", suffixes)
+        return mapped
+
+    def transform_for(self, name: str) -> Callable[[NDArray[Any]], NDArray[Any]] | None:
+        return _first_match(self.transforms, re.sub(r"^blk\.\d+\.", "", name))
+
     def _convert(self, name: str, sources: list[str], stacked: bool = False) -> Iterable[PendingTensor]:
-        layer = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)
-        block, own = (f"blk.{layer[1]}.", layer[2]) if layer else ("", name)
+        block, own = _block_and_own_name(name)
         if handler := _first_match(self.handlers, own):
             return handler(sources[0], block)
-        mapped = self._name_map.get_name(
-            name if name.endswith((".weight", ".bias")) else f"{name}.weight", (".weight", ".bias")
-        )
-        target = self.names.get(own) or (
-            mapped or self.checkpoint.fail(f"the tensor {sources[0]!r} is not understood")
-        ).removeprefix(block)
+        mapped = self.name_for(name) or self.checkpoint.fail(f"the tensor {sources[0]!r} is not understood")
+        target = mapped.removeprefix(block)
         stored, shape = self.checkpoint.describe(sources[0])
         if stored not in ("F32", "F16", "BF16"):
             self.checkpoint.fail(f"the tensor {sources[0]!r} is {stored}; only F32, F16 and BF16 checkpoints convert")
-        transform, read = _first_match(self.transforms, target) or np.asarray, self.checkpoint.read
+        transform, read = self.transform_for(target) or np.asarray, self.checkpoint.read
         if len(shape) < 2 or target in self.vectors:
             return [PendingTensor.of_floats(block + target, transform(read(sources[0]).astype(np.float32).ravel()))]
         shape = (len(sources), *shape) if stacked else shape

@@ -46,17 +46,23 @@ def _write(path: Path, metadata: Mapping[str, Any], tensors: list[PendingTensor]
     write_gguf(path, {**metadata, **mix.metadata()}, tensors, "Quantizing" if quant else "Converting")
 
 
-def convert(folder: Path, path: Path, quant: str | None = None) -> None:
-    checkpoint = Checkpoint(folder)
+def start_conversion(checkpoint: Any) -> Conversion:
+    """Needs only a `Checkpoint`'s `config` and `fail`."""
     known = {kind: name for name in models.architectures() for kind in getattr(models.find(name), "MODEL_TYPES", ())}
     kind = checkpoint.config.get("model_type")
     if not isinstance(kind, str) or kind not in known:
         checkpoint.fail(f"the model type {kind!r} is not supported; pyinfer converts {', '.join(known)}")
-    architecture = known[kind]
-    module = models.find(architecture)
+    module = models.find(known[kind])
+    conversion = Conversion(checkpoint, known[kind], getattr(module, "DEFAULTS", {}))
+    module.convert(conversion)
+    return conversion
+
+
+def convert(folder: Path, path: Path, quant: str | None = None) -> None:
+    checkpoint = Checkpoint(folder)
     try:
-        conversion = Conversion(checkpoint, architecture, getattr(module, "DEFAULTS", {}))
-        module.convert(conversion)
+        conversion = start_conversion(checkpoint)
+        architecture = conversion.architecture
         tensors = list(conversion.tensors())
         vocabulary = {tensor.name: tensor.shape[0] for tensor in tensors}["token_embd.weight"]
         metadata = {

@@ -92,6 +92,12 @@ def random_blocks(type: str, count: int, spread: float, rng: np.random.Generator
     return blocks[np.sort(np.argsort(misses)[:count])]
 
 
+def random_matrix(type: str, rows: int, columns: int, seed: int = 0) -> Bytes:
+    """Blocks, a row of the matrix in each row. It keeps the size of what it multiplies."""
+    count = rows * columns // weight_type(type).block_weights
+    return random_blocks(type, count, columns**-0.5, np.random.default_rng(seed)).reshape(rows, -1)
+
+
 def _random_data(
     name: str, type: str, size: tuple[int, ...], gain: float, seed: int, pools: dict[Any, Bytes]
 ) -> Iterator[Bytes]:

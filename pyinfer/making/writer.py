@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
-import secrets
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +14,7 @@ from numpy.typing import NDArray
 
 from ..arrays import Bytes
 from ..errors import ModelError
+from ..files import atomically
 from ..progress import progress
 from ..weights import weight_type
 
@@ -57,19 +55,6 @@ class PendingTensor:
     def size(self) -> int:
         stored = weight_type(self.type)
         return math.prod(self.shape) // stored.block_weights * stored.block_bytes
-
-
-@contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """Gives a temporary path, which takes the place of `path` if nothing goes wrong."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        yield partial
-        with partial.open("rb") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _string(text: str) -> bytes:

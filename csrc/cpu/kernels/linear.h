@@ -74,6 +74,8 @@ static void run_panel(const pi_cpu_task *task, int segment, int expert, int pane
             for (int v = 0, first = panel * PANEL_ROWS; v < 2 && first < width; v++, first += LANES) {
                 size_t at = (size_t)slot_at(task, place + t) * width + first;
                 vf other = is_gated ? gates[t][v] : adds ? load_some(task->inputs[1] + at, width - first) : splat(0);
+                if (task->members[is_gated]) store_some(task->members[is_gated] + at, results[t][v], width - first);
+                if (is_gated && task->members[0]) store_some(task->members[0] + at, other, width - first);
                 store_some(task->outputs[segment] + at,
                            stage->tail ? finish(stage->tail, results[t][v], other) : results[t][v], width - first);
             }

@@ -1,0 +1,1 @@
+"""Looking inside a model, and finding the op that is to blame."""

@@ -1,0 +1,27 @@
+"""Where pyinfer keeps things, and how it writes them."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pyinfer")
+    return Path(os.environ.get("PYINFER_CACHE") or default)
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Gives a temporary path, which takes the place of `path` if nothing goes wrong."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        yield partial
+        with partial.open("rb") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
