@@ -53,11 +53,11 @@ class Engine:
         kept_rows: int,
         guarded: bool,
         patch: Callable[[int, NDArray[np.int32], NDArray[np.float32]], NDArray[np.float32]],
-        collect: Callable[[NDArray[np.int32], list[NDArray[np.float32]]], None],
+        collect: Callable[[NDArray[np.int32], NDArray[np.float32]], None],
         /,
     ) -> None:
-        """Until `unwatch`, steps have at most those rows, and hand over the marked nodes' values. With the values
-        comes each row's token, position and sequence."""
+        """Until `unwatch`, steps have at most those rows, and hand over the marked nodes' values, end to end.
+        With the values comes each row's token, position and sequence."""
 
     def unwatch(self) -> None: ...
     def time_into(self, seconds: NDArray[np.float64] | None, /) -> None:

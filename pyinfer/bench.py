@@ -18,6 +18,8 @@ from .graph import Graph
 from .model import Model
 from .progress import progress
 
+LEAST_SECONDS = 0.3
+
 
 @dataclass(frozen=True)
 class Work:
@@ -49,6 +51,20 @@ def time_pyinfer(model: Model, work: Work) -> float:
     else:
         done = len(model.generate(tokens[:1], work.tokens, seed=0, ignore_eos=True).tokens)
     return done / (time.perf_counter() - started)
+
+
+def time_warm(model: Model, work: Work) -> float:
+    """The mean of two runs or more, after a warm-up that is long enough for a GPU's clocks to rise."""
+
+    def repeat(least: int) -> list[float]:
+        speeds: list[float] = []
+        until = time.perf_counter() + LEAST_SECONDS
+        while len(speeds) < least or time.perf_counter() < until:
+            speeds.append(time_pyinfer(model, work))
+        return speeds
+
+    repeat(1)
+    return statistics.mean(repeat(2))
 
 
 def time_peer(command: str, model: Model, threads: int, works: Sequence[Work]) -> dict[Work, float]:
@@ -91,8 +107,7 @@ def bench(model: Model, threads: int, works: Sequence[Work], peers: Sequence[str
         for finished in range(rounds):
             report(finished / rounds)
             for work in works:
-                time_pyinfer(model, work)  # warms up, as the peers do
-                ours[work].append(time_pyinfer(model, work))
+                ours[work].append(time_warm(model, work))
             for peer in peers:
                 theirs[peer].append(time_peer(peer, model, threads, works))
 

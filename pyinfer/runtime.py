@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 import weakref
@@ -189,7 +190,8 @@ class Runtime:
             else:
                 marks[list(patches)] |= PATCHED
             sizes = (watch.rows, watch.kept_rows, watch.guarded)
-            self._engine.watch(marks.tobytes(), *sizes, lambda n, rows, value: patches[n](value, rows), watch.collect)
+            collect = partial(_split, [self.graph.nodes[index].width for index in watch.nodes], watch.collect)
+            self._engine.watch(marks.tobytes(), *sizes, lambda n, rows, value: patches[n](value, rows), collect)
         if self._seconds is not None:  # marks add stages, which a profile has no names for
             self._engine.time_into(None if marks[:-1].any() else self._seconds)
 
@@ -301,6 +303,11 @@ class Runtime:
 
 def _cut(tokens: Ids, steps: Sequence[int]) -> list[Ids]:
     return [part for part in np.split(tokens, np.cumsum(steps, dtype=int)) if len(part)] or [tokens]
+
+
+def _split(widths: Sequence[int], collect: Collect, rows: Ids, values: Floats) -> None:
+    ends = itertools.accumulate(len(rows) * width for width in widths)
+    collect(rows, [values[end - len(rows) * w : end].reshape(-1, w) for end, w in zip(ends, widths, strict=True)])
 
 
 def _apply(node: Node, patches: Sequence[Patch], value: Floats, rows: Ids) -> Floats:

@@ -37,24 +37,25 @@ static bool patch(pi_watch *base, const pi_step *step, const pi_node *node, cons
     return release(state, call);
 }
 
+/* The values go end to end into one array: a large one gets huge pages, and so fills several times faster. */
 static bool collect(pi_watch *base, const pi_program *program, const pi_step *step, pi_call *call) {
     py_watch *watch = (py_watch *)base;
+    const pi_graph *graph = watch->graph;
+    npy_intp floats = 0;
+    for (int n = 0; n < graph->node_count; n++)
+        if (base->options.marks[n] & PI_WATCHED) floats += (npy_intp)step->kept_count * graph->nodes[n].width;
     PyGILState_STATE state = PyGILState_Ensure();
-    PyObject *values = PyList_New(0);
-    for (int n = 0; values && n < watch->graph->node_count; n++) {
-        const pi_node *node = &watch->graph->nodes[n];
+    PyObject *values = PyArray_SimpleNew(1, &floats, NPY_FLOAT32);
+    if (!values) return release(state, call);
+    float *out = PyArray_DATA((PyArrayObject *)values);
+    PyThreadState *thread = PyEval_SaveThread();
+    for (int n = 0; n < graph->node_count; n++) {
         if (!(base->options.marks[n] & PI_WATCHED)) continue;
-        PyObject *array = PyArray_SimpleNew(2, ((npy_intp[]){step->kept_count, node->width}), NPY_FLOAT32);
-        if (array) {
-            PyThreadState *thread = PyEval_SaveThread();
-            pi_copy_kept_rows(program, step, node, PyArray_DATA((PyArrayObject *)array));
-            PyEval_RestoreThread(thread);
-        }
-        py_append(&values, array);
+        pi_copy_kept_rows(program, step, &graph->nodes[n], out);
+        out += (size_t)step->kept_count * graph->nodes[n].width;
     }
-    if (values)
-        Py_XDECREF(
-            PyObject_CallFunction(watch->collect, "NN", describe_rows(step, step->kept, step->kept_count), values));
+    PyEval_RestoreThread(thread);
+    Py_XDECREF(PyObject_CallFunction(watch->collect, "NN", describe_rows(step, step->kept, step->kept_count), values));
     return release(state, call);
 }
 
