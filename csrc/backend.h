@@ -35,6 +35,7 @@ typedef struct {
 /* Back ends embed these as the first member of their own structures. */
 typedef struct {
     const struct pi_backend *backend;
+    int part; /* it holds and runs only the nodes of this part */
 } pi_device;
 
 typedef struct {
@@ -69,7 +70,7 @@ static inline void pi_lay_out_pages(const pi_graph *graph, size_t (*head_bytes)(
     for (int n = 0; n < graph->node_count; n++) {
         const pi_node *node = &graph->nodes[n];
         int kind = pi_page_kind(node);
-        if (kind < 0) continue;
+        if (kind < 0 || node->part != device->part) continue;
         offsets[n] = node->keeper == node ? page_bytes[kind] : offsets[pi_node_index(graph, node->keeper)];
         if (kind == PI_PAGE_STATE)
             page_bytes[kind] += PI_ROUND_UP(pi_state_floats(node) * sizeof(float), 256);

@@ -16,6 +16,7 @@ typedef enum {
     PI_BAD_INPUT,
     PI_BAD_MODEL,
     PI_DEVICE_FAILED,
+    PI_KERNEL_FAILED, /* the device works, but one of its kernels does not */
     PI_NOT_FINITE,
     PI_CONTEXT_FULL,
     PI_INTERRUPTED, /* by the caller's own callback, which knows why */

@@ -5,6 +5,8 @@
 
 #include "platform.h"
 
+#define MOST_PAIRS (1 << 24) /* of a row and a position that it attends to, so that no kernel runs for long */
+
 static pi_program *compile(pi_engine *engine, pi_plan *plan, pi_plan_options options, pi_call *call) {
     const pi_backend *backend = engine->device->backend;
     options.stores_members = backend->stores_members;
@@ -87,6 +89,10 @@ bool pi_enqueue(const pi_engine *engine, pi_sequence *sequence, const int32_t *t
 
 static int waiting(const pi_sequence *sequence) { return sequence->token_count - sequence->cached; }
 
+static int next_rows(const pi_sequence *sequence, int room) {
+    return PI_MIN(PI_MIN(waiting(sequence), room), PI_MAX(MOST_PAIRS / (sequence->cached + 1), 1));
+}
+
 static void begin_step(pi_step *step) { step->row_count = step->run_count = step->kept_count = step->page_count = 0; }
 
 /* Adds the sequence's next `count` waiting tokens to the step, and keeps the last `kept` of those rows. */
@@ -119,7 +125,7 @@ static bool run_step(pi_engine *engine, pi_call *call) {
 bool pi_feed(pi_engine *engine, pi_sequence *sequence, float *logits, pi_call *call) {
     const pi_plan *plan = engine->program->plan;
     while (waiting(sequence)) {
-        int count = PI_MIN(waiting(sequence), logits ? plan->max_rows : plan->max_kept_rows);
+        int count = next_rows(sequence, logits ? plan->max_rows : plan->max_kept_rows);
         begin_step(&engine->step);
         if (!add_rows(engine, sequence, count, logits ? count == waiting(sequence) : count, call) ||
             !run_step(engine, call))
@@ -172,7 +178,7 @@ static bool generate_step(pi_engine *engine, const pi_batch *batch, pi_call *cal
     for (int i = 0; i < batch->count && member_count < most_members && step->row_count < most_rows; i++) {
         pi_sequence *sequence = batch->sequences[i];
         if (sequence->stop != PI_RUNNING || !waiting(sequence)) continue;
-        int count = PI_MIN(waiting(sequence), most_rows - step->row_count);
+        int count = next_rows(sequence, most_rows - step->row_count);
         if (!add_rows(engine, sequence, count, count == waiting(sequence), call)) return false;
         members[member_count++] = sequence;
     }

@@ -10,7 +10,7 @@ typedef struct {
     const pi_node *readers[KNOWN_READERS]; /* the first few */
     const pi_node *leader;                 /* the node whose stage computes this one */
     pi_stage stage;                        /* if it leads */
-    bool wanted_aside;
+    bool wanted_aside, crosses;            /* the second: a reader is on another device */
 } node_facts;
 
 typedef struct {
@@ -22,7 +22,7 @@ typedef struct {
 static node_facts *facts_of(const fusion *f, const pi_node *node) { return &f->facts[pi_node_index(f->graph, node)]; }
 
 static bool must_be_stored(const fusion *f, const pi_node *node) {
-    return pi_marks_of(f->options, pi_node_index(f->graph, node)) & PI_PATCHED;
+    return facts_of(f, node)->crosses || pi_marks_of(f->options, pi_node_index(f->graph, node)) & PI_PATCHED;
 }
 
 static const pi_node *only_reader(const fusion *f, const pi_node *node) {
@@ -35,7 +35,8 @@ static void absorb(const fusion *f, const pi_stage *stage, const pi_node *node) 
 }
 
 static pi_stage plain_stage(const pi_node *node) {
-    pi_stage stage = {.op = node->op, .node = node, .outputs = {node}, .segments = {node}, .segment_count = 1};
+    pi_stage stage = {
+        .op = node->op, .node = node, .outputs = {node}, .segments = {node}, .segment_count = 1, .part = node->part};
     for (int i = 0; i < node->input_count; i++) stage.inputs[i] = node->inputs[i];
     return stage;
 }
@@ -61,7 +62,7 @@ static void fuse_binary_tail(const fusion *f, pi_stage *stage, const pi_node *ta
 }
 
 static bool are_siblings(const pi_node *a, const pi_node *b) {
-    return a->op == b->op && a->inputs[0] == b->inputs[0] && a->inputs[1] == b->inputs[1];
+    return a->op == b->op && a->part == b->part && a->inputs[0] == b->inputs[0] && a->inputs[1] == b->inputs[1];
 }
 
 /* The glu that takes this matrix's value and a sibling's, and is their only reader. */
@@ -154,6 +155,7 @@ static void group_nodes(const fusion *f) {
             node_facts *input = facts_of(f, node->inputs[i]);
             if (input->reader_count < KNOWN_READERS) input->readers[input->reader_count] = node;
             input->reader_count++;
+            input->crosses |= node->inputs[i]->part != node->part;
         }
     }
     for (const pi_node *node = f->graph->nodes; node < end; node++) {

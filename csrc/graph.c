@@ -157,6 +157,8 @@ static const char *check_node(const pi_node *node) {
         if (node->inputs[i] >= node) return "it comes before one of its inputs";
     if (node->bias && !ops[node->op].takes_bias) return "it takes no bias";
     if (node->keeper != node && node->op != PI_OP_ATTENTION) return "it has no cache to share";
+    if (node->part < 0 || node->part >= PI_MAX_PARTS || node->part != node->keeper->part)
+        return "it is on no device, or on another than its cache";
     if (!(node->epsilon >= 0 && node->cap >= 0 && isfinite(node->epsilon + node->cap)))
         return "its epsilon or its cap is negative or not finite";
     return ops[node->op].check(node);

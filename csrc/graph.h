@@ -6,6 +6,7 @@
 
 #define PI_MAX_INPUTS 3
 #define PI_MAX_HEAD_DIM 512
+#define PI_MAX_PARTS 2
 #define PI_MAX_WIDTH (1 << 22)
 
 #define PI_DECLARE_OP(number, name) name = (number),
@@ -23,6 +24,7 @@ typedef struct pi_node {
     int window;   /* the positions that attention sees, its own included; 0 for all */
     int first;    /* a slice's first column */
     int activation;
+    int part;                     /* which of the model's devices runs it */
     bool split_halves;            /* RoPE pairs i with i + pairs (NeoX), not with its neighbour */
     const struct pi_node *keeper; /* the attention whose cache this one reads: itself, unless it has only queries */
     int rotation;                 /* derived: where a RoPE node's angles start in a row of pi_step.rotations */

@@ -8,6 +8,7 @@
 typedef struct {
     int first_stage, last_stage;
     size_t floats; /* 0 if no stage stores it */
+    bool crosses;  /* to another device */
 } lifetime;
 
 static void measure_lifetimes(const pi_plan *plan, lifetime *lives) {
@@ -20,8 +21,11 @@ static void measure_lifetimes(const pi_plan *plan, lifetime *lives) {
             size_t floats = PI_ROUND_UP(rows * (size_t)stored->width, ALIGNMENT_FLOATS);
             lives[pi_node_index(plan->graph, stored)] = (lifetime){s, s, floats};
         }
-        for (int i = 0; i < PI_MAX_INPUTS && stage->inputs[i]; i++)
-            lives[pi_node_index(plan->graph, stage->inputs[i])].last_stage = s;
+        for (int i = 0; i < PI_MAX_INPUTS && stage->inputs[i]; i++) {
+            lifetime *input = &lives[pi_node_index(plan->graph, stage->inputs[i])];
+            input->last_stage = s;
+            input->crosses |= stage->inputs[i]->part != stage->part;
+        }
     }
 }
 
@@ -43,7 +47,11 @@ static void narrow_to_kept_rows(pi_plan *plan, const lifetime *lives) {
         pi_stage *next = &plan->stages[cut + 1];
         memmove(next + 1, next, (size_t)(plan->stage_count++ - cut - 1) * sizeof *next);
         const pi_node *node = &graph->nodes[n];
-        *next = (pi_stage){.op = PI_OP_KEEP_ROWS, .node = node, .inputs = {node}, .kept_rows_only = true};
+        *next = (pi_stage){.op = PI_OP_KEEP_ROWS,
+                           .node = node,
+                           .inputs = {node},
+                           .part = plan->stages[cut].part,
+                           .kept_rows_only = true};
     }
 }
 
@@ -65,7 +73,7 @@ static size_t lowest_free_offset(const pi_plan *plan, const lifetime *lives, int
 static void assign_places(pi_plan *plan, const lifetime *lives, const pi_plan_options *options) {
     for (int n = 0; n < plan->graph->node_count; n++) {
         if (!lives[n].floats) continue;
-        bool exported = pi_marks_of(options, n) || n == plan->graph->node_count - 1;
+        bool exported = pi_marks_of(options, n) || lives[n].crosses || n == plan->graph->node_count - 1;
         size_t guard = exported ? options->guard_floats : 0;
         pi_place *place = &plan->places[n];
         place->arena = exported ? PI_EXPORTED : PI_SCRATCH;

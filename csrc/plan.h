@@ -19,11 +19,13 @@ typedef struct {
     int segment_count;
     const pi_node *head_norms[3]; /* of the queries, keys and values; they share an epsilon */
     const pi_node *rope;          /* the queries'; the keys' has the same settings */
+    int part;                     /* as in pi_node */
     bool kept_rows_only; /* it comes after the last attention, so it runs only on rows whose logits are wanted */
     bool aside;          /* it computes a watched value that a fused stage doesn't store, and feeds no real stage */
 } pi_stage;
 
-/* Exported values are the logits and the marked ones. They outlive the step, in memory that the host can reach. */
+/* Exported values are the logits, the marked ones and those that another device reads. They outlive the step, in memory
+ * that the host can reach. */
 typedef enum { PI_SCRATCH, PI_EXPORTED, PI_ARENA_COUNT } pi_arena;
 
 typedef struct {

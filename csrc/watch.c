@@ -20,7 +20,7 @@ static bool check_guards(const pi_watch *watch, const pi_program *program, const
         const float *end = begin + (size_t)stored_rows(program, step, n) * graph->nodes[n].width;
         size_t guard = watch->options.guard_floats;
         if (!is_untouched(begin - guard, begin) || !is_untouched(end, end + guard))
-            return pi_fail(call, PI_DEVICE_FAILED, "a kernel wrote outside the value of %s", graph->nodes[n].name);
+            return pi_fail(call, PI_KERNEL_FAILED, "a kernel wrote outside the value of %s", graph->nodes[n].name);
     }
     return true;
 }

@@ -11,9 +11,10 @@ from .errors import ContextOverflowError, DeviceError, Error, InputError, ModelE
 from .generation import Output
 from .graph import Graph
 from .hardware import Device, devices
-from .model import Model, Placement, Sequence, Stream, load
+from .model import Model, Sequence, Stream, load
 from .models import register_architecture
 from .ops import run_graph, run_op
+from .placement import Placement
 from .text.tokenizer import Tokenizer
 from .weights import Weight, dequantize, quantize
 

@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 from collections.abc import Sequence as Items
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 _Interpreter = Callable[[bytes, bytearray], Items[NDArray[np.float32] | None]]
+_Device = (
+    tuple[Literal["cpu"], str, int]  # tier, threads
+    | tuple[Literal["vulkan"], int, int, int, int, bytes]  # the fields of a pi_vulkan_options
+    | tuple[Literal["reference"], _Interpreter]
+)
 
 def read_gguf(path: bytes, /) -> tuple[list[tuple[str, Any]], list[tuple[str, int, NDArray[np.uint8] | None]]]:
     """The metadata, and each tensor's name, type id and bytes (None if the type is unknown)."""
@@ -17,27 +22,29 @@ def dequantize(type: str, blocks: NDArray[np.uint8], threads: int, /) -> NDArray
 def set_grid(type: str, grid: bytes, /) -> None:
     """Gives a codebook type its grid, which it needs before any use."""
 
-def formats() -> list[tuple[str, int, int, int, bool]]:
-    """Each weight type's name, GGUF id, weights and bytes in a block, and whether it can be written."""
+def formats() -> list[tuple[str, int, int, int, bool, float]]:
+    """The fields of a pyinfer.weights.WeightType, for each type."""
 
 def cpu_tiers() -> list[str]:
     """Those that this processor runs, fastest first."""
 
-def vulkan_devices(validate: bool, /) -> list[tuple[str, str, str, str | None, int, int]]:
-    """Each device's name, driver, kind, what it lacks, highest tier, and bytes of memory."""
+def vulkan_devices(validate: bool, /) -> list[tuple[str, str, str, str | None, int, int, int]]:
+    """Each device's name, driver, kind, what it lacks, highest tier, and bytes of memory in all and free."""
+
+def vulkan_fast_shaders() -> list[str]:
+    """Those that a portable one can stand in for."""
 
 class Engine:
     def __init__(
         self,
         nodes: tuple[dict[str, Any], ...],
         tensors: tuple[tuple[str, NDArray[np.uint8], int], ...],
-        device: str | tuple[int, int] | _Interpreter,
-        threads: int,
+        devices: tuple[_Device, ...],
         context: int,
         progress: Callable[[float], None] | None,
         /,
     ) -> None:
-        """`device` is a CPU tier, a Vulkan index and tier, or an interpreter."""
+        """A node runs on the device whose number is its `part`."""
 
     def sequence(self) -> Sequence: ...
     def generate(self, sequences: tuple[Sequence, ...], eos: NDArray[np.int32], seconds: float, /) -> None:
@@ -45,6 +52,9 @@ class Engine:
 
     def stages(self) -> list[tuple[int, int, int, int]]:
         """Each stage's main node, then the nodes that it stores, padded with -1."""
+
+    def pipelines(self) -> bytes | None:
+        """What a Vulkan driver has compiled, if that has grown since the last call and the engine is idle."""
 
     def watch(
         self,
@@ -95,3 +105,5 @@ class Sequence:
     def tokens(self, start: int, /) -> NDArray[np.int32]: ...
     def logprobs(self, start: int, /) -> NDArray[np.float32]: ...
     def truncate(self, length: int, /) -> None: ...
+    def resume(self) -> None:
+        """Lets a sequence that stopped at a full context generate again, with its sampler as it was."""

@@ -33,6 +33,10 @@ class DeviceError(Error):
     """A device is missing, is out of memory, or has failed."""
 
 
+class KernelError(DeviceError):
+    """A device works, but can't compile one of its kernels, or computes it wrongly."""
+
+
 class ContextOverflowError(Error):
     """The tokens don't fit in the model's context."""
 

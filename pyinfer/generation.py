@@ -33,6 +33,7 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str]
     ignore_eos: bool
     logprobs: bool
+    keep_first: int | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Settings:
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
     logprobs: bool = False
+    keep_first: int | None = None
 
     def __post_init__(self) -> None:
         limits = [
@@ -55,6 +57,7 @@ class Settings:
             ("top_p", numbers.Real, 1),
             ("min_p", numbers.Real, 1),
             *([] if self.seed is None else [("seed", numbers.Integral, 2**64 - 1)]),
+            *([] if self.keep_first is None else [("keep_first", numbers.Integral, INT32_MAX)]),
         ]
         for name, kind, highest in limits:
             value = getattr(self, name)
@@ -89,7 +92,12 @@ class Job:
     def __init__(
         self, runtime: Runtime, tokenizer: Tokenizer, prompt: Ids, settings: Settings, number: int = 0
     ) -> None:
-        self.prompt = prompt
+        if settings.keep_first is not None and settings.keep_first >= runtime.context:
+            raise InputError(f"keep_first must be below the context of {runtime.context}, not {settings.keep_first}")
+        self.keep_first = settings.keep_first
+        self.known = len(prompt)
+        """How many of the sequence's tokens are the prompt's, or have been taken."""
+        self.decoding = False
         self.sequence = runtime.open(prompt)
         self.output = Output(logprobs=np.empty(0, np.float32) if settings.logprobs else None)
         self._text = TextStream(tokenizer, settings.stop_strings)
@@ -99,11 +107,17 @@ class Job:
 
     def take(self, tokens: Ids, stop: str | None) -> str:
         """Adds the engine's new tokens to the output, and returns the text that they settle."""
+        self.known += len(tokens)
+        self.decoding = True
         text, used = self._text.push(tokens, is_last=stop is not None)
         self.output.text += text
         self.output.tokens = np.concatenate([self.output.tokens, tokens[:used]])
         self.output.stop_reason = "stop" if self._text.stopped else stop or ""
         return text
+
+    def make_room(self, runtime: Runtime) -> None:
+        runtime.make_room(self.sequence, self.keep_first or 0)
+        self.known, self.decoding = self.sequence.length, False
 
 
 def run(
@@ -117,13 +131,18 @@ def run(
             joining = jobs[started : started + BATCH - len(active)]
             active += joining
             started += len(joining)
-            starts = [len(job.prompt) + len(job.output.tokens) for job in active]
+            starts = [job.known for job in active]
             fresh = runtime.generate([job.sequence for job in active], starts, eos, 0 if stepwise else TURN_SECONDS)
             for job, tokens in zip(active, fresh, strict=True):
-                if job.sequence.stop == "not finite":
-                    history = np.concatenate([job.prompt, job.output.tokens, tokens])
-                    raise runtime.explain(history, last_step=1 if len(history) > len(job.prompt) else len(history))
-                if (len(tokens) or job.sequence.stop) and (text := job.take(tokens, job.sequence.stop)):
+                stop = job.sequence.stop
+                if stop == "not finite":
+                    history = runtime.tokens(job.sequence)
+                    raise runtime.explain(history, last_step=1 if job.decoding or len(tokens) else len(history))
+                goes_on = stop == "context" and job.keep_first is not None
+                text = job.take(tokens, None if goes_on else stop) if len(tokens) or stop else ""
+                if goes_on:
+                    job.make_room(runtime)
+                if text:
                     yield text
                 if job.output.stop_reason:
                     if job.output.logprobs is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -184,13 +184,17 @@ class Graph:
     def vocabulary(self) -> int:
         return min(node.weight.shape[0] for node in self.nodes if node.op == "embed" and node.weight)
 
-    def for_engine(self) -> tuple[tuple[dict[str, Any], ...], tuple[tuple[str, Bytes, int], ...]]:
-        """The nodes and the distinct tensors, referring to each other by index."""
+    def for_engine(
+        self, elsewhere: Container[Node] = ()
+    ) -> tuple[tuple[dict[str, Any], ...], tuple[tuple[str, Bytes, int], ...]]:
+        """The nodes and the distinct tensors, referring to each other by index. A second device runs those
+        `elsewhere`."""
         places = {node: index for index, node in enumerate(self.nodes)}
         tensors: dict[tuple[Weight, bool], int] = {}
         nodes = []
         for node in self.nodes:
             fields = {"name": node.name, "op": node.op, "width": node.width, **node.attributes}
+            fields["part"] = int(node in elsewhere)
             fields["inputs"] = tuple(places[source] for source in node.inputs)
             if "keeper" in fields:
                 fields["keeper"] = places[fields["keeper"]]

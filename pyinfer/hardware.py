@@ -14,6 +14,7 @@ from . import _engine
 from .errors import DeviceError, InputError
 
 VULKAN_TIERS = ("portable", "dot", "matrix")
+FAST_SHADERS = tuple(_engine.vulkan_fast_shaders())
 MAX_THREADS = 1024
 _VULKAN_PREFERENCE = ("discrete", "integrated", "virtual", "software")
 _vulkan_lock = threading.Lock()
@@ -30,6 +31,16 @@ class Device:
     driver: str = field(default="", repr=False)
     tiers: tuple[str, ...] = field(default=(), repr=False)
     """The sets of kernels that it can run, fastest first."""
+    avoided: tuple[str, ...] = field(default=(), repr=False)
+    """Those of its fast kernels that have failed the trust check."""
+
+    @property
+    def index(self) -> int:
+        return int(self.name.partition(":")[2])
+
+    def free_memory(self) -> int:
+        """Of a Vulkan device, in bytes."""
+        return _ask_vulkan()[self.index][-1]
 
     @property
     def backend(self) -> str:
@@ -52,30 +63,40 @@ def _cpu() -> Device:
 _REFERENCE = Device("reference", "NumPy float64: slow, and the definition of every op", tiers=("float64",))
 
 
+def _ask_vulkan() -> list[tuple[str, str, str, str | None, int, int, int]]:
+    with _vulkan_lock:
+        return _engine.vulkan_devices(os.environ.get("PYINFER_VULKAN_VALIDATION") == "1")
+
+
+def _tiers_up_to(highest: int, kind: str) -> tuple[str, ...]:
+    """A software driver only emulates matrix units, and takes long to compile for them."""
+    return tuple(sorted(VULKAN_TIERS[highest::-1], key=lambda tier: kind == "software" and tier == "matrix"))
+
+
 @functools.cache
 def _vulkan() -> list[Device]:
     try:
-        with _vulkan_lock:
-            found = _engine.vulkan_devices(os.environ.get("PYINFER_VULKAN_VALIDATION") == "1")
+        found = _ask_vulkan()
     except DeviceError as error:
         return [Device("vulkan", "Vulkan GPU", available=False, reason=str(error))]
     return [
         Device(
             f"vulkan:{index}",
-            f"{name} ({kind}, {memory / 2**30:.0f} GiB), {VULKAN_TIERS[tier]} kernels",
+            f"{name} ({kind}, {memory / 2**30:.0f} GiB), {_tiers_up_to(tier, kind)[0]} kernels",
             available=not lacking,
             reason=f"{name} lacks {lacking}" if lacking else "",
             kind=kind,
             driver=driver,
-            tiers=VULKAN_TIERS[tier::-1],
+            tiers=_tiers_up_to(tier, kind),
         )
-        for index, (name, driver, kind, lacking, tier, memory) in enumerate(found)
+        for index, (name, driver, kind, lacking, tier, memory, _) in enumerate(found)
     ]
 
 
-def _best_vulkan() -> Device:
+def _usable_vulkan() -> list[Device]:
+    """The best first."""
     usable = [device for device in _vulkan() if device.available]
-    return min(usable, key=lambda device: _VULKAN_PREFERENCE.index(device.kind), default=_vulkan()[0])
+    return sorted(usable, key=lambda device: _VULKAN_PREFERENCE.index(device.kind))
 
 
 def devices() -> list[Device]:
@@ -92,9 +113,8 @@ def candidates(name: str) -> list[Device]:
     if name in ("cpu", "reference"):  # without starting any GPU driver
         return [_cpu() if name == "cpu" else _REFERENCE]
     if name == "auto":
-        gpu = _best_vulkan()
-        return [gpu, _cpu()] if gpu.available and gpu.kind != "software" else [_cpu()]
-    named = {device.name: device for device in devices()} | {"vulkan": _best_vulkan()}
+        return [*(gpu for gpu in _usable_vulkan() if gpu.kind != "software"), _cpu()]
+    named = {device.name: device for device in devices()} | {"vulkan": (_usable_vulkan() or _vulkan())[0]}
     device = named.get(name)
     if device is None and str(name).startswith("vulkan:") and not named["vulkan"].available:
         device = named["vulkan"]

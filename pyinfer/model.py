@@ -7,19 +7,20 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, Unpack
 
-from . import generation, hardware, models
+from . import generation, hardware, models, trust
 from .arrays import Floats, Ids, IdsLike, as_ids
 from .debug.patching import Replacement, patches_for
 from .debug.statistics import Profile, Statistics, gather_statistics
 from .debug.trace import Names, Trace, take_trace, traces_of_steps
-from .display import Records, Shown, Table
+from .display import Records
 from .errors import DeviceError, InputError
 from .generation import Job, Options, Output, Settings
 from .gguf_file import GGUFFile, Weights
+from .hardware import Device
+from .placement import Placement, split
 from .progress import progress
 from .runtime import Runtime, Watch
 from .sources import find_gguf
@@ -28,20 +29,7 @@ from .text.tokenizer import Tokenizer
 
 Prompt = str | IdsLike
 MAX_CONTEXT = 1 << 24
-
-
-@dataclass(frozen=True)
-class Placement(Shown):
-    """Where a model runs."""
-
-    device: str
-    kernels: str
-    offloaded: float
-    """The share of the matrix work on that device."""
-    reason: str
-
-    def table(self) -> Table:
-        return Table(None, vars(self).items())
+USUAL_CONTEXT = 4096  # that a GPU keeps memory for, if none is given
 
 
 def load(
@@ -51,40 +39,58 @@ def load(
     context: int | None = None,
     *,
     pre_tokenizer: str | None = None,
+    gpu_layers: int | None = None,
 ) -> Model:
     """Loads a .gguf file, a Hugging Face checkpoint folder, "owner/repo" or "owner/repo:Q4_K_M".
 
     `context` limits the tokens in a sequence; None allows the trained length. Memory is taken as it is used.
     `pre_tokenizer` is for a file that names none, or an unknown one.
+    `gpu_layers` leaves all but that many layers to the CPU; None gives a GPU as many as fit.
     """
+    if gpu_layers is not None and not (isinstance(gpu_layers, int) and gpu_layers >= 0):
+        raise InputError(f"gpu_layers must be a whole number from 0 up, not {gpu_layers!r}")
     if context is not None and not (isinstance(context, int) and 0 < context <= MAX_CONTEXT):
         raise InputError(f"context must be a whole number from 1 to {MAX_CONTEXT}, not {context!r}")
     threads = hardware.thread_count(threads)
     *preferred, last = hardware.candidates(device)
     file = GGUFFile.open(find_gguf(source))
     graph, trained_context = models.build(file, context)
+    expected_tokens = context or min(trained_context, USUAL_CONTEXT)
     context = context or min(trained_context, MAX_CONTEXT)
     if context > trained_context:
         warnings.warn(f"the model was trained on {trained_context} tokens; past them its output decays", stacklevel=2)
     reason = "it was asked for" if device != "auto" else "it is the best GPU" if preferred else "there is no usable GPU"
+
+    def start(candidate: Device) -> Model:
+        on_cpu = split(graph, candidate, gpu_layers, expected_tokens) if candidate.backend == "vulkan" else {}
+        runtime = Runtime(graph, trust.trusted(graph, candidate, threads), threads, context, on_cpu)
+        placement = Placement.of(runtime, reason, on_cpu)
+        if on_cpu:
+            why = "; ".join(dict.fromkeys(on_cpu.values()))
+            warnings.warn(
+                f"only {placement.offloaded:.0%} of the work is on {candidate.name}, and the CPU does the rest: {why}",
+                stacklevel=3,
+            )
+        return Model(file, runtime, placement, pre_tokenizer)
+
     for candidate in preferred:
         try:
-            return Model(file, Runtime(graph, candidate, threads, context), context, reason, pre_tokenizer)
+            return start(candidate)
         except DeviceError as error:
             reason = f"{candidate.name} failed: {error}"
-            warnings.warn(f"running on {last.name}, because {reason}", stacklevel=2)
-    return Model(file, Runtime(graph, last, threads, context), context, reason, pre_tokenizer)
+            warnings.warn(f"passing over {candidate.name}: {error}", stacklevel=2)
+    return start(last)
 
 
 class Model:
     """A loaded model; `pyinfer.load` makes one. Several threads may call it at once."""
 
-    def __init__(self, file: GGUFFile, runtime: Runtime, context: int, reason: str, pre_tokenizer: str | None) -> None:
+    def __init__(self, file: GGUFFile, runtime: Runtime, placement: Placement, pre_tokenizer: str | None) -> None:
         self.path = file.path
         self.metadata: Mapping[str, Any] = file.metadata
-        self.context = context
+        self.context = runtime.context
         self.device = runtime.device.name
-        self.placement = Placement(self.device, runtime.tier, 1.0, reason)
+        self.placement = placement
         self.weights = Weights(file)
         self._file = file
         self._pre_tokenizer = pre_tokenizer
@@ -116,7 +122,7 @@ class Model:
     @cached_property
     def graph(self) -> Records:
         """A row for each node, in running order: name, op, inputs, shape, weight_type and device."""
-        return self._runtime.graph.table([self.device] * len(self._runtime.graph.nodes))
+        return self._runtime.graph.table(list(map(self._runtime.device_of, self._runtime.graph.nodes)))
 
     def _ids(self, prompt: Prompt) -> Ids:
         return self.tokenizer.encode(prompt) if isinstance(prompt, str) else as_ids(prompt, self.vocabulary)

@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from . import _engine
+from . import _engine, device_cache
 from .arrays import Floats, Ids
 from .errors import InputError, NumericalError
 from .graph import Graph, Node
-from .hardware import VULKAN_TIERS, Device, default_threads, free_memory
+from .hardware import FAST_SHADERS, VULKAN_TIERS, Device, candidates, default_threads, free_memory
 from .progress import progress
 from .reference import Interpreter
 
@@ -59,28 +59,38 @@ class Watch:
 
 
 class Runtime:
-    def __init__(self, graph: Graph, device: Device, threads: int | None, context: int) -> None:
+    def __init__(
+        self, graph: Graph, device: Device, threads: int | None, context: int, on_cpu: Collection[Node] = ()
+    ) -> None:
         self.graph = graph
         self.device = device
         self.threads = threads or default_threads()
         self.context = context
+        self.on_cpu = on_cpu
+        """The nodes that the device leaves to the CPU."""
         self.tier = device.tier()
         self._lock = threading.RLock()
         self._watch: Watch | None = None
         self._seconds: Any = None
         self._interpreter = Interpreter(graph)
-        target: Any = self._interpreter
-        if device.backend == "cpu":
-            target = self.tier
-        elif device.backend == "vulkan":
-            target = (int(device.name.partition(":")[2]), VULKAN_TIERS.index(self.tier))
+        devices = tuple(map(self._describe, [device, *(candidates("cpu") if on_cpu else [])]))
         with progress("Loading") as report:
-            self._engine = _engine.Engine(*graph.for_engine(), target, self.threads, context, report)
-        self._stages = self._engine.stages()
+            engine = self._engine = _engine.Engine(*graph.for_engine(on_cpu), devices, context, report)
+        self._stages = engine.stages()
+        pipelines = device_cache.Entry(device, "pipelines") if device.backend == "vulkan" else None
+        self._save = weakref.finalize(self, lambda: pipelines and pipelines.write(engine.pipelines()))
         _runtimes.add(self)
+
+    def _describe(self, device: Device) -> Any:
+        if device.backend == "vulkan":
+            avoided = sum(1 << FAST_SHADERS.index(name) for name in device.avoided)
+            pipelines = device_cache.Entry(device, "pipelines").read()
+            return "vulkan", device.index, VULKAN_TIERS.index(self.tier), avoided, self.threads, pipelines
+        return ("cpu", device.tier(), self.threads) if device.backend == "cpu" else ("reference", self._interpreter)
 
     def close(self) -> None:
         with self._lock:
+            self._save()
             self._engine.close()
 
     @cached_property
@@ -98,6 +108,9 @@ class Runtime:
                 members = sorted(set().union(*map(inside, outputs)), key=numbers.__getitem__)
                 kernels.append(Kernel(nodes[leader].name, tuple(members), outputs))
         return kernels
+
+    def device_of(self, node: Node) -> str:
+        return "cpu" if node in self.on_cpu else self.device.name
 
     # Sequences
 
@@ -155,6 +168,19 @@ class Runtime:
         with self._lock:
             self._engine.generate(tuple(sequences), eos, seconds)
             return [sequence.tokens(start) for sequence, start in zip(sequences, starts, strict=True)]
+
+    def make_room(self, sequence: _engine.Sequence, keep_first: int) -> None:
+        """Drops the older half of what follows the first tokens of a full sequence. The rest are fed anew, because
+        their cached keys and values depend on the dropped ones."""
+        with self._lock:
+            newest = sequence.tokens(sequence.length - max((self.context - keep_first) // 2, 1))
+            sequence.truncate(keep_first)
+            sequence.enqueue(newest)
+            sequence.resume()
+
+    def tokens(self, sequence: _engine.Sequence) -> Ids:
+        with self._lock:
+            return sequence.tokens(0)
 
     def logprobs(self, sequence: _engine.Sequence) -> Floats:
         with self._lock:
@@ -286,10 +312,9 @@ class Runtime:
 
         self.scan(tokens, range(len(nodes)), visit, [len(tokens) - last_step, last_step])
         position, node = min(found)[0], nodes[min(found)[1]]
-        message = (
-            f"NaN or infinity first appears in {node.name} ({node.op}) at position {position} on {self.device.name}"
-        )
-        return NumericalError(message, node.name, position, self.device.name)
+        device = self.device_of(node)
+        message = f"NaN or infinity first appears in {node.name} ({node.op}) at position {position} on {device}"
+        return NumericalError(message, node.name, position, device)
 
     def _after_fork(self) -> None:
         if self._lock.acquire(blocking=False):

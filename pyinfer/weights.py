@@ -21,6 +21,8 @@ class WeightType(NamedTuple):
     block_weights: int
     block_bytes: int
     writable: bool
+    repacked_bits: float
+    """For each weight, in a device's memory."""
 
 
 TYPES = {fields[0]: WeightType(*fields) for fields in _engine.formats()}

@@ -90,7 +90,7 @@ void store_column(uint row, uint first_head, uint index) {
             sum += merged_sums[(s * BLOCK_HEADS * HEAD_DIM + index) / 4][index % 4] * decay;
         }
         if (PARTIAL != 0) {
-            uint at = ((row * HEADS + first_head + h) * args.spans + gl_WorkGroupID.z) * (HEAD_DIM + 2);
+            uint at = ((row * HEADS + first_head + h) * args.spans + WORKGROUP.z) * (HEAD_DIM + 2);
             OutFloats(args.partials).at[at + index % HEAD_DIM] = sum;
             if (index % HEAD_DIM == 0) OutFloats2(args.partials).at[(at + HEAD_DIM) / 2] = vec2(peak, total);
         } else {
@@ -102,16 +102,16 @@ void store_column(uint row, uint first_head, uint index) {
 }
 
 void main() {
-    uint row = gl_WorkGroupID.y, first_head = gl_WorkGroupID.x * BLOCK_HEADS, kv_head = first_head / (HEADS / KV_HEADS);
+    uint row = WORKGROUP.y, first_head = WORKGROUP.x * BLOCK_HEADS, kv_head = first_head / (HEADS / KV_HEADS);
     uint team = gl_LocalInvocationIndex / TEAM, position = position_of(row), begin = window_start(position);
-    uint start = begin / STRIDE * STRIDE + (PARTIAL != 0 ? gl_WorkGroupID.z * args.span : 0);
+    uint start = begin / STRIDE * STRIDE + (PARTIAL != 0 ? WORKGROUP.z * args.span : 0);
     uint end = PARTIAL != 0 ? min(start + args.span, position + 1) : position + 1;
     if (PARTIAL == 0 || start < end) fetch(row, kv_head, start); // first, so that the rest waits on memory with it
 
     UNROLLED(h, BLOCK_HEADS) {
         load_head(0, row, first_head + h, queries[h]);
         UNROLLED(q, QUADS) sums[h][q] = vec4(0);
-        bool has_sink = GAINS != 0 && team == 0 && gl_WorkGroupID.z == 0; // a score with no value
+        bool has_sink = GAINS != 0 && team == 0 && WORKGROUP.z == 0; // a score with no value
         peaks[h] = has_sink ? Floats(args.sinks).at[first_head + h] : LOWEST;
         totals[h] = has_sink ? unless_bad(peaks[h], 1) : 0;
     }
@@ -129,7 +129,7 @@ void main() {
         start += STRIDE;
         if (start < end) fetch(row, kv_head, start);
     }
-    if (WRITES_CACHE != 0 && team == TEAMS - 1 && gl_WorkGroupID.z == 0 && first_head % (HEADS / KV_HEADS) == 0)
+    if (WRITES_CACHE != 0 && team == TEAMS - 1 && WORKGROUP.z == 0 && first_head % (HEADS / KV_HEADS) == 0)
         store_entry(find_head(row, position, kv_head), position % PI_PAGE_TOKENS, own_key, own_value, own_scales);
 
     merge_teams();

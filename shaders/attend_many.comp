@@ -71,9 +71,9 @@ float row_max(float x) {
 }
 
 void main() {
-    run = Words2(args.runs).at[gl_WorkGroupID.z];
-    kv_head = gl_WorkGroupID.x;
-    first_query = (gl_NumWorkGroups.y - 1 - gl_WorkGroupID.y) * QUERIES; // the longest start first
+    run = Words2(advance(args.rows, args.count, 16)).at[WORKGROUP.z]; // the runs follow the rows
+    kv_head = WORKGROUP.x;
+    first_query = (args.spans - 1 - WORKGROUP.y) * QUERIES; // the longest start first
     if (first_query >= run.y * SHARERS) return;
     uint subgroup_query = gl_SubgroupID * MATRIX_M, query = subgroup_query + gl_SubgroupInvocationID % MATRIX_M;
     uint scores_at = SCORES_AT + subgroup_query * SCORE_STRIDE, own_row = SCORES_AT + query * SCORE_STRIDE;

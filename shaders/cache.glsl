@@ -4,7 +4,7 @@
 // A team of threads holds a head, each thread eight dimensions at a time.
 #include "teams.glsl"
 
-layout(push_constant) uniform Push { AttentionArguments args; };
+DECLARE_ARGUMENTS(AttentionArguments)
 
 const uint HEAD_VECTORS = HEAD_DIM / 8;
 const uint CHUNKS = CEIL_DIV(HEAD_VECTORS, TEAM); // vectors for each thread

@@ -17,6 +17,11 @@ PI_OPS(DECLARE_OP)
 
 layout(local_size_x_id = 0) in;
 
+// A grid that passes the device's limits is dispatched in parts, and `part` is the first workgroup of this one.
+#define DECLARE_ARGUMENTS(type) layout(push_constant) uniform Push { type args; layout(offset = PART_AT) uvec2 part; };
+#define WORKGROUP (gl_WorkGroupID + uvec3(part.x, part.y % PART_Z, part.y / PART_Z))
+#define GLOBAL_THREAD (WORKGROUP.x * THREADS + gl_LocalInvocationIndex)
+
 #define DECLARE_VIEWS(name, type, alignment) \
     layout(buffer_reference, buffer_reference_align = alignment) restrict readonly buffer name { type at[]; }; \
     layout(buffer_reference, buffer_reference_align = alignment) restrict writeonly buffer Out##name { type at[]; };
@@ -46,6 +51,9 @@ Address advance(Address base, uint index, uint item_bytes) {
     low = uaddCarry(base.x, low, carry);
     return Address(low, base.y + high + carry);
 }
+
+// The address `bytes` before `base`.
+Address retreat(Address base, uint bytes) { return base - uvec2(bytes, base.x < bytes); }
 
 // The power of two that brings the largest magnitude to between 2^14 and 2^15, where halves keep the most.
 float half_gain(uint largest_bits) { return uintBitsToFloat((268 - max(largest_bits >> 23, 30)) << 23); }

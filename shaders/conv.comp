@@ -6,7 +6,7 @@
 const uint BATCH = 8; // rows that are loaded at once
 
 void main() {
-    uint column = gl_GlobalInvocationID.x;
+    uint column = GLOBAL_THREAD;
     if (column >= COLUMNS) return;
     uvec2 run = own_run();
     State state = State(find_state());

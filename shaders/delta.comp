@@ -24,7 +24,7 @@ void fetch(uint row, uint column) {
 float softplus(float x) { return unless_bad(x, x > 20 ? x : x < -4 ? exp(x) * (1 - exp(x) * (0.5 - exp(x) / 3)) : log(1 + exp(x))); }
 
 void main() {
-    uint own = gl_GlobalInvocationID.x / TEAM, column = min(own, WIDTH - 1), member = gl_LocalInvocationIndex % TEAM;
+    uint own = GLOBAL_THREAD / TEAM, column = min(own, WIDTH - 1), member = gl_LocalInvocationIndex % TEAM;
     uvec2 run = own_run();
     State4 stored = State4(advance(find_state(), column, HEAD_DIM * 4));
     float decay_rate = Floats(args.weight).at[column / HEAD_DIM], time_bias = Floats(args.bias).at[column / HEAD_DIM];

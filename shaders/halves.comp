@@ -6,7 +6,7 @@
 #include "reduce.glsl"
 #include "weights.glsl"
 
-layout(push_constant) uniform Push { RowArguments args; };
+DECLARE_ARGUMENTS(RowArguments)
 
 const uint QUADS = UNITS * UNIT_GROUPS * PI_GROUP / 4;
 
@@ -20,7 +20,7 @@ vec4 load_quad(Address base, uint first, uint quad) {
 vec4 gains(uint quad) { return NORM == NORM_WITH_GAINS ? load_quad(args.next.gains, 0, quad) : vec4(1); }
 
 void main() {
-    uint token = gl_WorkGroupID.x, largest = 0;
+    uint token = WORKGROUP.x, largest = 0;
     float squares = 0;
     for (uint quad = gl_LocalInvocationIndex; quad < QUADS; quad += THREADS) {
         vec4 x = load_quad(args.inputs[0], token * COLUMNS, quad), gained = x * gains(quad);

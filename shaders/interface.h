@@ -8,7 +8,9 @@
  *   codes  uvec4 [unit][bits][row]   the four groups' words of low bits, then their words of high bits
  *   scales [unit][row][group]        SCALE_BYTES each: the group's inner bytes, or else its halves
  *   outer  uint  [block][row]        PI_NESTED only: the block's scale and minimum, as halves
- * The float before the first tile is the power of two that brings the weights into the range of halves. */
+ * The float before the first tile is the power of two that brings the weights into the range of halves. A matrix that
+ * is too large for one allocation lies in pieces of whole tiles, and before that float is each piece's address. */
+#define PIECE_BEFORE(piece) (16 + 8 * (piece))
 #define SCALE_BYTES(family) (PI_INNER_BYTES(family) != 0 ? PI_INNER_BYTES(family) : PI_OUTER_BYTES(family))
 #define UNIT_BYTES(family) (((family) & PI_BITS) * 16 + SCALE_BYTES(family) * 4 + (((family) & PI_NESTED) != 0 ? 2 : 0))
 #define TILE_ROWS 32
@@ -78,7 +80,8 @@
     X(40, WRITES_CACHE) /* attention also stores the token's own key and value */                                      \
     X(41, FORMS)        /* the one form of its operand that a mat-vec keeps in shared memory, or 0 */                  \
     X(42, ALONE)        /* the step has one row */                                                                     \
-    X(43, PARTIAL)      /* attention covers a span of positions, to be merged with the others */
+    X(43, PARTIAL)      /* attention covers a span of positions, to be merged with the others */                       \
+    X(44, PIECE_BYTES)  /* the most in a piece, if a matrix has several; or 0 */
 
 /* Where a kernel writes the operand of the mat-vec that follows it. */
 struct NextOperand {
@@ -89,7 +92,10 @@ struct NextOperand {
 typedef struct NextOperand NextOperand;
 #endif
 
-/* Push constants, of at most the 128 bytes that every device takes. */
+/* Push constants fill the 128 bytes that every device takes: one of the structures below and, at PART_AT, the first
+ * workgroup of the dispatch as {x, y + PART_Z * z}. */
+#define PART_AT 120
+#define PART_Z 0x100000
 
 struct RowArguments {
     Address inputs[3], result, weight, rows, rotations;
@@ -100,17 +106,17 @@ struct RowArguments {
 
 struct LinearArguments {
     Address weights[3], biases[3], results[3], operand;
-    Address second; /* the residual, or the routes */
-    Address sorted;
-    NextOperand next;
+    Address second;   /* the residual, or the routes */
+    NextOperand next; /* for a matrix product, its operand is the sorted slots instead */
     uint count;
     float scales[3];
 };
 
 struct AttentionArguments {
-    Address inputs[3], gains[2], sinks, result, partials, rows, runs, pages, rotations;
+    Address inputs[3], gains[2], sinks, result, partials, rows, pages, rotations;
     NextOperand next;
-    uint count, layer_offset, span, spans;
+    uint count, layer_offset, span;
+    uint spans; /* of positions; on the matrix units, of queries */
 };
 
 struct RecurrentArguments {

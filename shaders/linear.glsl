@@ -2,7 +2,7 @@
 // With EXPERTS, a "token" here is a slot: one token with one of its experts.
 #include "weights.glsl"
 
-layout(push_constant) uniform Push { LinearArguments args; };
+DECLARE_ARGUMENTS(LinearArguments)
 
 const bool GATED = TAIL == PI_OP_GLU;
 

@@ -4,6 +4,8 @@
 #include "common.glsl"
 #include "products.glsl"
 
+#define SORTED args.next.operand
+
 const uint STRIDE = DEPTH / 8 + 1; // in vectors of 8 halves; the extra one spreads rows over the banks
 const uint TOKEN_BASE = BLOCK_ROWS * STRIDE;
 const uint STEP_GROUPS = DEPTH / PI_GROUP;
@@ -29,7 +31,7 @@ uint tile_of(uint row) { return first_tile + row / (GATED ? 2 * TILE_ROWS : TILE
 // The workgroup's token number `i`. Past its last, that one is repeated.
 uint token_at(uint i) {
     uint place = first_place + min(i, token_count - 1);
-    return EXPERTS != 0 ? Words(args.sorted).at[ORDER_AT / 4 + place] : place;
+    return EXPERTS != 0 ? Words(SORTED).at[ORDER_AT / 4 + place] : place;
 }
 
 void fetch_group(uint family, uint load, uint row, uint index) {
@@ -82,11 +84,11 @@ void finish_part(uint base, uint part_token, uint part_row) {
 
 void main() {
     const uint OUTPUT_ROWS = GATED ? BLOCK_ROWS / 2 : BLOCK_ROWS;
-    uint block = gl_WorkGroupID.y;
+    uint block = WORKGROUP.y;
     segment = find_segment(block, OUTPUT_ROWS);
     first_tile = block * OUTPUT_ROWS / TILE_ROWS;
-    uvec3 share = EXPERTS != 0 ? Words4(args.sorted).at[gl_WorkGroupID.x].xyz
-                               : uvec3(0, gl_WorkGroupID.x * TOKENS, min(args.count - gl_WorkGroupID.x * TOKENS, TOKENS));
+    uvec3 share = EXPERTS != 0 ? Words4(SORTED).at[WORKGROUP.x].xyz
+                               : uvec3(0, WORKGROUP.x * TOKENS, min(args.count - WORKGROUP.x * TOKENS, TOKENS));
     expert = share.x, first_place = share.y, token_count = share.z;
     if (token_count == 0) return;
     UNROLLED(load, TOKEN_LOADS) input_rows[load] = token_at((load * THREADS + gl_LocalInvocationIndex) / (DEPTH / 8)) / SHARING;

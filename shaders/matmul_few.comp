@@ -19,7 +19,7 @@ uint thread;
 
 void fetch_tokens(uint index) {
     UNROLLED(k, STEPS) UNROLLED(l, LEFTS) {
-        uint at = halves_at(gl_WorkGroupID.x * TOKENS + l * MATRIX_M, min(index, GROUPS - 1) * 4 + k * MATRIX_K / 8);
+        uint at = halves_at(WORKGROUP.x * TOKENS + l * MATRIX_M, min(index, GROUPS - 1) * 4 + k * MATRIX_K / 8);
         coopMatLoad(lefts[k][l], Words4(args.operand).at, at, 2, BY_ROWS);
     }
 }
@@ -62,7 +62,7 @@ vec4 add_slices(uint first, uint item) {
 
 void main() {
     thread = gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID;
-    uint tile = gl_WorkGroupID.y, segment = find_segment(tile, TILE_ROWS), slice = thread / TILE_ROWS;
+    uint tile = WORKGROUP.y, segment = find_segment(tile, TILE_ROWS), slice = thread / TILE_ROWS;
     uint matrix = GATED ? slice / MATRIX_SLICES : segment;
     vec2 gains = vec2(half_gain_of(segment), half_gain_of(GATED ? 1 : segment));
     load_tables();
@@ -75,7 +75,7 @@ void main() {
         uint own_columns = gl_SubgroupID * SUBGROUP % TILE_ROWS / 4;
         UNROLLED(r, RIGHTS) coopMatStore(sums[l][r], patches, slice * PATCH + own_columns + r * MATRIX_N / 4, TILE_QUADS, BY_ROWS);
         barrier();
-        uint token = gl_WorkGroupID.x * TOKENS + l * MATRIX_M + thread / TILE_QUADS, row = tile * TILE_ROWS + thread % TILE_QUADS * 4;
+        uint token = WORKGROUP.x * TOKENS + l * MATRIX_M + thread / TILE_QUADS, row = tile * TILE_ROWS + thread % TILE_QUADS * 4;
         if (thread < MATRIX_M * TILE_QUADS && token < args.count && row < width_of(segment))
             store_quad(segment, 0, token, row, add_slices(0, thread), GATED ? add_slices(MATRIX_SLICES, thread) : vec4(0), 1 / gains);
     }

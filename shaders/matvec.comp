@@ -99,7 +99,7 @@ void sum_slice(uint family, Address tile, uint slice, uint row) {
 
 void main() {
     uint thread = gl_LocalInvocationIndex, lane = thread % TILE_ROWS, slice = thread / TILE_ROWS;
-    uint tile = gl_WorkGroupID.x, segment = find_segment(tile, TILE_ROWS), first_token = gl_WorkGroupID.y * TOKENS;
+    uint tile = WORKGROUP.x, segment = find_segment(tile, TILE_ROWS), first_token = WORKGROUP.y * TOKENS;
     uint expert = EXPERTS != 0 ? uint(Floats(args.second).at[first_token / SLOTS * SLOTS + first_token]) : 0;
     load_tables();
 

@@ -4,11 +4,11 @@
 #define OPERAND_SLOTS THREADS
 #include "operand.glsl"
 
-layout(push_constant) uniform Push { AttentionArguments args; };
+DECLARE_ARGUMENTS(AttentionArguments)
 
 void main() {
     const uint WIDTH = HEADS * HEAD_DIM, STRIDE = HEAD_DIM + 2;
-    uint row = gl_WorkGroupID.y, column = gl_GlobalInvocationID.x;
+    uint row = WORKGROUP.y, column = GLOBAL_THREAD;
     float result = 0, gain = 0;
     if (column < WIDTH) {
         gain = next_gain(args.next, column);

@@ -2,10 +2,7 @@
 #include "matrices.glsl"
 #include "linear.glsl"
 
-float half_gain_of(uint matrix) {
-    uvec2 address = OF_SEGMENT(matrix, args.weights);
-    return Floats(address - uvec2(4, address.x < 4)).at[0];
-}
+float half_gain_of(uint matrix) { return Floats(retreat(OF_SEGMENT(matrix, args.weights), 4)).at[0]; }
 
 // Weights 0 and 2 of a quad, then 1 and 3. A code in the low bits of the half 1024 is that half plus the code.
 uvec2 quad_halves(uint family, Group group, uint quad, float gain) {

@@ -4,7 +4,7 @@
 #include "cache.glsl"
 
 void main() {
-    uint team = gl_GlobalInvocationID.x / TEAM, row = min(team / KV_HEADS, args.count - 1), kv_head = team % KV_HEADS;
+    uint team = GLOBAL_THREAD / TEAM, row = min(team / KV_HEADS, args.count - 1), kv_head = team % KV_HEADS;
     uvec4 key[CHUNKS], value[CHUNKS];
     vec2 scales = make_entry(row, kv_head, key, value);
     uint position = position_of(row);

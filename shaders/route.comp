@@ -2,14 +2,14 @@
 // Chooses a token's experts. Each expert finds its own rank; ties go to the lower number.
 #include "common.glsl"
 
-layout(push_constant) uniform Push { RowArguments args; };
+DECLARE_ARGUMENTS(RowArguments)
 
 shared float logits[EXPERTS];
 shared uint chosen[SLOTS];
 shared bool spoiled; // by a logit that is not finite, whether or not it is chosen
 
 void main() {
-    uint token = gl_WorkGroupID.x, thread = gl_LocalInvocationIndex;
+    uint token = WORKGROUP.x, thread = gl_LocalInvocationIndex;
     if (thread == 0) spoiled = false;
     barrier();
     for (uint expert = thread; expert < EXPERTS; expert += THREADS) {

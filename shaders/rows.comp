@@ -7,7 +7,7 @@
 #define OPERAND_SLOTS THREADS
 #include "operand.glsl"
 
-layout(push_constant) uniform Push { RowArguments args; };
+DECLARE_ARGUMENTS(RowArguments)
 layout(buffer_reference, buffer_reference_align = 4) buffer MovedFloats { float at[]; };
 
 float input_at(uint which, uint token, uint column) {
@@ -71,7 +71,7 @@ void keep_rows(uint column) {
 }
 
 void main() {
-    uint token = gl_WorkGroupID.y, column = gl_GlobalInvocationID.x;
+    uint token = WORKGROUP.y, column = GLOBAL_THREAD;
     if (OP == PI_OP_KEEP_ROWS) {
         if (column < COLUMNS) keep_rows(column);
         return;

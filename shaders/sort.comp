@@ -4,7 +4,7 @@
 #extension GL_KHR_memory_scope_semantics : require
 #include "common.glsl"
 
-layout(push_constant) uniform Push { RowArguments args; }; // `first` is the most shares that there can be
+DECLARE_ARGUMENTS(RowArguments) // `first` is the most shares that there can be
 
 shared uint counts[EXPERTS], places[EXPERTS], shares_in_use;
 

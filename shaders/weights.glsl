@@ -32,7 +32,10 @@ bool has(uint family, uint flag) { return (family & flag) != 0; }
 
 Address find_tile(uint family, Address matrix, uint tile) {
     uint row_bytes = has(family, PI_FLOAT) ? GROUPS * (family & PI_BITS) * 4 : UNITS * UNIT_BYTES(family);
-    return advance(matrix, tile, row_bytes * TILE_ROWS);
+    if (PIECE_BYTES == 0) return advance(matrix, tile, row_bytes * TILE_ROWS);
+    uint piece_tiles = PIECE_BYTES / (row_bytes * TILE_ROWS);
+    Address piece = Words2(retreat(matrix, PIECE_BEFORE(tile / piece_tiles))).at[0];
+    return advance(piece, tile % piece_tiles, row_bytes * TILE_ROWS);
 }
 
 // Group `g`'s words in a plane that has one or two for each group.

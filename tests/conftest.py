@@ -5,13 +5,14 @@ import sys
 
 os.environ.setdefault("PYINFER_VULKAN_VALIDATION", "1" if os.environ.get("CI") else "0")
 
+import flawed
 import numpy as np
 import pytest
 from helpers import REAL_MODEL, tiny_shape
 from hypothesis import settings
 
 import pyinfer
-from pyinfer import hardware
+from pyinfer import hardware, trust
 from pyinfer.making.forge import forge
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
@@ -19,6 +20,10 @@ settings.load_profile("seeded")
 
 CPU_TIERS = [f"cpu/{tier}" for tier in hardware.candidates("cpu")[0].tiers]
 VULKAN_TIERS = [f"vulkan/{tier}" for tier in reversed(hardware.VULKAN_TIERS)]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--small-limits", action="store_true", help="run Vulkan on a driver with shrunken limits")
 
 
 def unavailable(reason):
@@ -73,6 +78,26 @@ def silent_validation(caplog):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["PYINFER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def trusting(monkeypatch):
+    """A software driver takes long to compile the trust check's kernels. test_drivers.py has its own processes."""
+    monkeypatch.setattr(trust, "trusted", lambda graph, device, threads: device)
+
+
+@pytest.fixture(scope="session")
+def flawed_driver(tmp_path_factory):
+    if not flawed.real_driver() or not (flawed.ROOT / "build" / "generated").exists():
+        unavailable("it needs a software Vulkan driver to wrap, and the headers of a build in this checkout")
+    return flawed.build(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def small_limits(request):
+    if request.config.getoption("--small-limits"):
+        os.environ.update(request.getfixturevalue("flawed_driver"))
+        flawed.turn_knobs(**flawed.SMALL_LIMITS)
 
 
 @pytest.fixture(scope="session")

@@ -57,8 +57,8 @@ DATA_FAULTS = [swapped_nibbles, corrupt_weight]
 def plant(monkeypatch, backend, name, fault):
     start, describe = Runtime.__init__, Graph.for_engine
 
-    def corrupted(graph):
-        nodes, tensors = describe(graph)
+    def corrupted(graph, *arguments):
+        nodes, tensors = describe(graph, *arguments)
         own = [node["weight"] for node in nodes if node["name"] == name and node["op"] != "embed"]
         tensors = [
             (type, blocks.copy() if t in own else blocks, count) for t, (type, blocks, count) in enumerate(tensors)

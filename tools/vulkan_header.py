@@ -13,6 +13,7 @@ from vulkan_object.vkconventions import VulkanConventions
 VERSIONS = r"VK_(\w+_)?VERSION_1_[0-3]"
 EXTENSIONS = [
     "VK_EXT_debug_utils",
+    "VK_EXT_memory_budget",
     "VK_KHR_cooperative_matrix",
     "VK_KHR_portability_enumeration",
 ]

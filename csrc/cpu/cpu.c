@@ -100,7 +100,7 @@ static bool load(pi_device *device, const pi_graph *graph, pi_call *call) {
     if (!cpu->matrices || !cpu->cache_offsets) return false;
     pi_lay_out_pages(graph, head_bytes, device, cpu->cache_offsets, cpu->page_bytes);
     for (const pi_node *node = graph->nodes; node < graph->nodes + graph->node_count; node++)
-        if (pi_multiplies(node->op))
+        if (pi_multiplies(node->op) && node->part == device->part)
             cpu->matrices[node->weight - graph->tensors].panel_bytes =
                 pi_cpu_panel_bytes(node->weight, cpu->tier->panel_rows);
     return pack_weights(cpu, call);
@@ -145,7 +145,7 @@ static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call
     size_t float_bytes = 0, group_bytes = 0,
            order_bytes = ((size_t)plan->max_rows * PI_MAX_CHOSEN + PI_MAX_EXPERTS + 1) * sizeof(int32_t);
     for (const pi_stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++) {
-        if (!pi_multiplies(stage->op)) continue;
+        if (!pi_multiplies(stage->op) || stage->part != device->part) continue;
         size_t slots = (size_t)plan->max_rows * (size_t)pi_slots(stage);
         float_bytes = PI_MAX(float_bytes, slots * pi_cpu_float_stride(stage->node->weight->columns) * sizeof(float));
         group_bytes =

@@ -52,5 +52,11 @@ bool py_read_graph(PyObject *nodes, PyObject *tensors, pi_graph *graph);
 /* interpreter.c: a device that hands each step to a borrowed Python callable. */
 pi_device *py_open_interpreter(PyObject *run, pi_call *call);
 
+/* devices.c. Opens a device for each part of the graph, and gives the one that runs them all. `first` is part 0's. */
+pi_device *py_open_devices(PyObject *descriptions, const pi_graph *graph, pi_device **first);
+PyObject *py_cpu_tiers(PyObject *module, PyObject *unused);
+PyObject *py_vulkan_devices(PyObject *module, PyObject *validate);
+PyObject *py_vulkan_fast_shaders(PyObject *module, PyObject *unused);
+
 /* engine.c */
 bool py_add_engine_types(PyObject *module);

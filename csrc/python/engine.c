@@ -1,7 +1,6 @@
 /* The Engine type. */
 #include "objects.h"
 
-#include "cpu/cpu.h"
 #include "vulkan/vulkan.h"
 
 static PyTypeObject *sequence_type;
@@ -40,34 +39,23 @@ void py_free_object(PyObject *self) {
 }
 
 static PyObject *engine_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    PyObject *nodes, *tensors, *device, *progress;
-    int context, threads, index = 0, vulkan_tier = 0;
-    const char *cpu_tier = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!O!OiiO", &PyTuple_Type, &nodes, &PyTuple_Type, &tensors, &device, &threads,
-                          &context, &progress))
+    PyObject *nodes, *tensors, *devices, *progress;
+    int context;
+    if (!PyArg_ParseTuple(arguments, "O!O!O!iO", &PyTuple_Type, &nodes, &PyTuple_Type, &tensors, &PyTuple_Type,
+                          &devices, &context, &progress))
         return NULL;
-    bool is_vulkan = PyTuple_Check(device);
-    if (is_vulkan && !PyArg_ParseTuple(device, "ii", &index, &vulkan_tier)) return NULL;
-    if (PyUnicode_Check(device) && !PyArg_Parse(device, "s", &cpu_tier)) return NULL;
-    if (threads < 1) return py_refuse("threads must be at least 1");
     pi_graph graph;
     engine_object *self = py_read_graph(nodes, tensors, &graph) ? (engine_object *)PyType_GenericAlloc(type, 0) : NULL;
-    if (self) self->borrowed = PyTuple_Pack(2, tensors, device);
-    if (!self || !self->borrowed) {
+    if (self) self->borrowed = PyTuple_Pack(2, tensors, devices);
+    pi_device *device = self && self->borrowed ? py_open_devices(devices, &graph, &self->first_device) : NULL;
+    if (!device) {
         pi_graph_free(&graph);
         Py_XDECREF((PyObject *)self);
         return NULL;
     }
-    py_call outer;
-    pi_call *call = py_call_begin(&outer, progress);
-    pi_device *opened = cpu_tier    ? pi_cpu_open(cpu_tier, threads, call)
-                        : is_vulkan ? pi_vulkan_open(index, (pi_vulkan_tier)vulkan_tier, threads, call)
-                                    : py_open_interpreter(device, call);
-    if (opened)
-        self->engine = pi_engine_create(&graph, opened, context, call);
-    else
-        pi_graph_free(&graph);
-    if (!py_call_end(&outer)) Py_CLEAR(self);
+    py_call call;
+    self->engine = pi_engine_create(&graph, device, context, py_call_begin(&call, progress));
+    if (!py_call_end(&call)) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -113,6 +101,15 @@ static PyObject *engine_time_into(PyObject *object, PyObject *seconds) {
     Py_XDECREF(self->seconds);
     self->seconds = Py_NewRef(seconds);
     Py_RETURN_NONE;
+}
+
+static PyObject *engine_pipelines(PyObject *object, PyObject *unused) {
+    engine_object *self = (engine_object *)object;
+    size_t size = 0;
+    void *data = self->engine && !self->busy ? pi_vulkan_save_pipelines(self->first_device, &size) : NULL;
+    PyObject *bytes = Py_BuildValue("y#", data, (Py_ssize_t)size);
+    free(data);
+    return bytes;
 }
 
 static PyObject *engine_stages(PyObject *object, PyObject *unused) {
@@ -173,15 +170,11 @@ static PyObject *engine_generate(PyObject *object, PyObject *arguments) {
 }
 
 static PyMethodDef engine_methods[] = {
-    {"sequence", engine_sequence, METH_NOARGS, NULL},
-    {"generate", engine_generate, METH_VARARGS, NULL},
-    {"time_into", engine_time_into, METH_O, NULL},
-    {"stages", engine_stages, METH_NOARGS, NULL},
-    {"watch", py_engine_watch, METH_VARARGS, NULL},
-    {"unwatch", py_engine_unwatch, METH_NOARGS, NULL},
-    {"close", engine_close, METH_NOARGS, NULL},
-    {"forked", engine_forked, METH_NOARGS, NULL},
-    {0},
+    {"sequence", engine_sequence, METH_NOARGS, NULL},   {"generate", engine_generate, METH_VARARGS, NULL},
+    {"time_into", engine_time_into, METH_O, NULL},      {"stages", engine_stages, METH_NOARGS, NULL},
+    {"pipelines", engine_pipelines, METH_NOARGS, NULL}, {"watch", py_engine_watch, METH_VARARGS, NULL},
+    {"unwatch", py_engine_unwatch, METH_NOARGS, NULL},  {"close", engine_close, METH_NOARGS, NULL},
+    {"forked", engine_forked, METH_NOARGS, NULL},       {0},
 };
 
 bool py_add_engine_types(PyObject *module) {

@@ -8,17 +8,18 @@ static bool in_range(int index, int lowest, int count) {
 }
 
 static bool read_node(PyObject *fields, pi_graph *graph, pi_node *node) {
-    static char *keys[] = {"name", "op",       "width",  "inputs", "weight",     "bias",         "epsilon", "scale",
-                           "cap",  "head_dim", "window", "first",  "activation", "split_halves", "keeper",  NULL};
+    static char *keys[] = {"name",       "op",           "width",  "inputs",   "weight", "bias",
+                           "epsilon",    "scale",        "cap",    "head_dim", "window", "first",
+                           "activation", "split_halves", "keeper", "part",     NULL};
     const char *name, *op;
     PyObject *inputs, *nothing = PyTuple_New(0);
     int weight = -1, bias = -1, split_halves = 0, keeper = pi_node_index(graph, node), indices[PI_MAX_INPUTS] = {0};
     node->scale = 1;
     bool parsed =
-        nothing && PyArg_ParseTupleAndKeywords(nothing, fields, "ssiO!|iifffiiiipi:node", keys, &name, &op,
+        nothing && PyArg_ParseTupleAndKeywords(nothing, fields, "ssiO!|iifffiiiipii:node", keys, &name, &op,
                                                &node->width, &PyTuple_Type, &inputs, &weight, &bias, &node->epsilon,
                                                &node->scale, &node->cap, &node->head_dim, &node->window, &node->first,
-                                               &node->activation, &split_halves, &keeper);
+                                               &node->activation, &split_halves, &keeper, &node->part);
     Py_XDECREF(nothing);
     if (!parsed || !PyArg_ParseTuple(inputs, "|iii:inputs", &indices[0], &indices[1], &indices[2])) return false;
     if (!pi_op_by_name(op, &node->op)) {

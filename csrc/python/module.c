@@ -2,9 +2,6 @@
 #define IMPORTS_NUMPY
 #include "bridge.h"
 
-#include "cpu/cpu.h"
-#include "vulkan/vulkan.h"
-
 static bool poll_python(void *user, double done) {
     py_call *call = user;
     PyEval_RestoreThread(call->thread);
@@ -27,11 +24,9 @@ bool py_call_end(py_call *call) {
 }
 
 PyObject *py_raise(const pi_call *call) {
-    static const char *const names[] = {[PI_BAD_INPUT] = "InputError",
-                                        [PI_BAD_MODEL] = "ModelError",
-                                        [PI_DEVICE_FAILED] = "DeviceError",
-                                        [PI_NOT_FINITE] = "NumericalError",
-                                        [PI_CONTEXT_FULL] = "ContextOverflowError"};
+    static const char *const names[] = {[PI_BAD_INPUT] = "InputError",      [PI_BAD_MODEL] = "ModelError",
+                                        [PI_DEVICE_FAILED] = "DeviceError", [PI_KERNEL_FAILED] = "KernelError",
+                                        [PI_NOT_FINITE] = "NumericalError", [PI_CONTEXT_FULL] = "ContextOverflowError"};
     if (call->status == PI_INTERRUPTED) return NULL; /* the interrupting exception is already set */
     PyObject *errors = PyImport_ImportModule("pyinfer.errors");
     PyObject *type = errors ? PyObject_GetAttrString(errors, names[call->status]) : NULL;
@@ -68,37 +63,31 @@ void py_append(PyObject **list, PyObject *item) {
     Py_XDECREF(item);
 }
 
+static double repacked_bits(int family) {
+    if (family & PI_FLOAT) return family & PI_BITS;
+    return (family & PI_BITS) + 8.0 * PI_INNER_BYTES(family) / PI_GROUP +
+           8.0 * PI_OUTER_BYTES(family) / (family & PI_NESTED ? PI_NESTED_BLOCK : PI_GROUP);
+}
+
 static PyObject *formats(PyObject *module, PyObject *unused) {
     PyObject *list = PyList_New(0);
     for (const pi_format *format = pi_formats; list && format < pi_formats + pi_format_count; format++)
-        py_append(&list, Py_BuildValue("sIiiN", format->name, format->gguf_type, format->block_weights,
-                                       format->block_bytes, PyBool_FromLong(format->pack || !format->unpack)));
-    return list;
-}
-
-static PyObject *cpu_tiers(PyObject *module, PyObject *unused) {
-    PyObject *list = PyList_New(0);
-    for (int i = 0; list && pi_cpu_tier_name(i); i++) py_append(&list, PyUnicode_FromString(pi_cpu_tier_name(i)));
-    return list;
-}
-
-static PyObject *vulkan_devices(PyObject *module, PyObject *validate) {
-    pi_vulkan_description devices[PI_VULKAN_MAX_DEVICES];
-    py_call call;
-    bool validating = validate == Py_True;
-    int count = pi_vulkan_describe(validating, devices, py_call_begin(&call, NULL));
-    PyObject *list = py_call_end(&call) ? PyList_New(0) : NULL;
-    for (const pi_vulkan_description *device = devices; list && device < devices + count; device++)
-        py_append(&list, Py_BuildValue("sssziK", device->name, device->driver, device->kind, device->lacking,
-                                       device->tier, (unsigned long long)device->memory));
+        py_append(&list,
+                  Py_BuildValue("sIiiNd", format->name, format->gguf_type, format->block_weights, format->block_bytes,
+                                PyBool_FromLong(format->pack || !format->unpack), repacked_bits(format->family)));
     return list;
 }
 
 static PyMethodDef functions[] = {
-    {"read_gguf", py_read_gguf, METH_O, NULL},         {"quantize", py_quantize, METH_VARARGS, NULL},
-    {"dequantize", py_dequantize, METH_VARARGS, NULL}, {"set_grid", py_set_grid, METH_VARARGS, NULL},
-    {"formats", formats, METH_NOARGS, NULL},           {"cpu_tiers", cpu_tiers, METH_NOARGS, NULL},
-    {"vulkan_devices", vulkan_devices, METH_O, NULL},  {0},
+    {"read_gguf", py_read_gguf, METH_O, NULL},
+    {"quantize", py_quantize, METH_VARARGS, NULL},
+    {"dequantize", py_dequantize, METH_VARARGS, NULL},
+    {"set_grid", py_set_grid, METH_VARARGS, NULL},
+    {"formats", formats, METH_NOARGS, NULL},
+    {"cpu_tiers", py_cpu_tiers, METH_NOARGS, NULL},
+    {"vulkan_devices", py_vulkan_devices, METH_O, NULL},
+    {"vulkan_fast_shaders", py_vulkan_fast_shaders, METH_NOARGS, NULL},
+    {0},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pyinfer._engine", .m_size = -1,

@@ -11,7 +11,8 @@ typedef struct {
 
 typedef struct {
     PyObject base;
-    pi_engine *engine;  /* NULL once closed */
+    pi_engine *engine; /* NULL once closed */
+    pi_device *first_device;
     PyObject *borrowed; /* the tensors and the device description, which the engine points into */
     PyObject *seconds;  /* the array that stages are timed into */
     py_watch watch;

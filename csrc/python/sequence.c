@@ -27,6 +27,13 @@ static PyObject *sequence_truncate(PyObject *object, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *sequence_resume(PyObject *object, PyObject *unused) {
+    sequence_object *self = (sequence_object *)object;
+    if (!py_is_ready(self->owner)) return NULL;
+    if (self->sequence.tokens_left > 0) self->sequence.stop = PI_RUNNING;
+    Py_RETURN_NONE;
+}
+
 static bool has_waiting_tokens(const sequence_object *self) {
     return py_is_ready(self->owner) &&
            (self->sequence.cached < self->sequence.token_count || py_refuse("no tokens are waiting"));
@@ -111,6 +118,7 @@ static PyObject *sequence_cached(PyObject *self, void *unused) {
 static PyMethodDef sequence_methods[] = {
     {"enqueue", sequence_enqueue, METH_O, NULL},
     {"truncate", sequence_truncate, METH_VARARGS, NULL},
+    {"resume", sequence_resume, METH_NOARGS, NULL},
     {"feed", sequence_feed, METH_NOARGS, NULL},
     {"evaluate", sequence_evaluate, METH_NOARGS, NULL},
     {"configure", sequence_configure, METH_VARARGS, NULL},

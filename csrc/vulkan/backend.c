@@ -41,7 +41,10 @@ static void close_device(pi_device *device) {
 static void discard(pi_device *device, pi_program *base) {
     pi_vk_gpu *gpu = &((pi_vk_model *)device)->gpu;
     pi_vk_program *program = (pi_vk_program *)base;
-    for (int i = 0; i < RECORDINGS; i++) pi_vk_free_commands(gpu, program->recordings[i].commands);
+    for (pi_vk_recording *recording = program->recordings; recording < program->recordings + RECORDINGS; recording++) {
+        for (int i = 0; i < recording->allocated; i++) pi_vk_free_commands(gpu, recording->commands[i]);
+        free((void *)recording->commands);
+    }
     for (int i = 0; i < PI_ARENA_COUNT; i++) pi_vk_destroy_buffer(gpu, &program->arenas[i]);
     for (int i = 0; i < OPERAND_COUNT; i++) pi_vk_destroy_buffer(gpu, &program->operands[i]);
     pi_vk_destroy_buffer(gpu, &program->partials);
@@ -52,10 +55,12 @@ static void discard(pi_device *device, pi_program *base) {
     free(program);
 }
 
-static bool create_buffers(pi_vk_gpu *gpu, const pi_plan *plan, pi_vk_program *program, pi_call *call) {
+static bool create_buffers(pi_vk_model *model, const pi_plan *plan, pi_vk_program *program, pi_call *call) {
+    pi_vk_gpu *gpu = &model->gpu;
     size_t operand_bytes[OPERAND_COUNT] = {0}, partial_floats = 0;
     for (const pi_stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++) {
         const pi_node *node = stage->node;
+        if (stage->part != model->base.part) continue;
         if (stage->op == PI_OP_ATTENTION)
             partial_floats = PI_MAX(partial_floats, (size_t)(node->width + 2 * node->width / node->head_dim));
         if (!pi_multiplies(stage->op)) continue;
@@ -79,7 +84,7 @@ static bool create_buffers(pi_vk_gpu *gpu, const pi_plan *plan, pi_vk_program *p
 static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call) {
     pi_vk_program *program = pi_alloc(1, sizeof *program, call);
     if (!program) return NULL;
-    if (!create_buffers(&((pi_vk_model *)device)->gpu, plan, program, call)) {
+    if (!create_buffers((pi_vk_model *)device, plan, program, call)) {
         discard(device, &program->base);
         return NULL;
     }
@@ -97,7 +102,7 @@ static bool clear(pi_vk_model *model, VkBuffer buffer, pi_call *call) {
     pi_vk.CmdFillBuffer(model->clearing, buffer, 0, VK_WHOLE_SIZE, 0);
     pi_vk_barrier(model->clearing, VK_PIPELINE_STAGE_TRANSFER_BIT, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT);
     return VK_TRY(call, EndCommandBuffer, model->clearing) && pi_vk_submit(&model->gpu, model->clearing, call) &&
-           pi_vk_wait(&model->gpu, call);
+           pi_vk_wait(&model->gpu, 0, call);
 }
 
 static pi_page *create_page(pi_device *device, int kind, pi_call *call) {
@@ -156,9 +161,7 @@ static pi_vk_recording *recording_for(pi_vk_model *model, pi_vk_program *program
         if (recording->last_used < oldest->last_used) oldest = recording;
     }
     oldest->shape.rows = 0;
-    if (!pi_vk_begin_commands(&model->gpu, &oldest->commands, call)) return NULL;
-    bool recorded = pi_vk_record(model, program, shape, oldest->commands, call);
-    if (!VK_TRY(call, EndCommandBuffer, oldest->commands) || !recorded) return NULL;
+    if (!pi_vk_record(model, program, shape, oldest, call)) return NULL;
     oldest->shape = *shape;
     return oldest;
 }
@@ -193,21 +196,24 @@ static bool run(pi_device *device, pi_program *base, const pi_step *step, pi_cal
     if (!recording) return false;
     recording->last_used = ++program->runs;
     write_step(model->graph, step, &shape, program->host_step.mapped);
-    return pi_vk_submit(&model->gpu, recording->commands, call) && pi_vk_wait(&model->gpu, call) &&
+    for (int i = 0; i < recording->command_count && call->status == PI_OK && pi_keep_going(call, 0); i++)
+        pi_vk_submit(&model->gpu, recording->commands[i], call);
+    return pi_vk_wait(&model->gpu, 0, call) && call->status == PI_OK &&
            (!step->seconds || add_times(&model->gpu, program, step, call));
 }
 
 static const pi_backend backend = {load, close_device, compile, discard, create_page, destroy_page, run};
 
-pi_device *pi_vulkan_open(int index, pi_vulkan_tier highest_tier, int threads, pi_call *call) {
+pi_device *pi_vulkan_open(const pi_vulkan_options *options, pi_call *call) {
     pi_vk_model *model = pi_alloc(1, sizeof *model, call);
     if (!model) return NULL;
     model->base.backend = &backend;
-    model->threads = threads;
-    pi_vk_traits *traits = &model->gpu.traits;
-    bool usable = pi_vk_read_traits(index, traits, call);
-    traits->description.tier = PI_MIN(traits->description.tier, highest_tier);
-    if (usable && pi_vk_open_gpu(&model->gpu, call)) return &model->base;
+    model->threads = options->threads;
+    if (pi_vk_open_gpu(&model->gpu, options, call)) return &model->base;
     close_device(&model->base);
     return NULL;
+}
+
+void *pi_vulkan_save_pipelines(pi_device *device, size_t *size) {
+    return device->backend == &backend ? pi_vk_save_pipelines(&((pi_vk_model *)device)->gpu, size) : NULL;
 }

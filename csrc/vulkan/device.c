@@ -41,18 +41,29 @@ static bool create_device(pi_vk_gpu *gpu, pi_call *call) {
     return true;
 }
 
-bool pi_vk_open_gpu(pi_vk_gpu *gpu, pi_call *call) {
+/* A failed call leaves its handle undefined. */
+#define CREATE(function, info, made)                                                                                   \
+    (VK_TRY(call, function, gpu->handle, &(info), NULL, &(made)) || ((made) = VK_NULL_HANDLE, false))
+
+bool pi_vk_open_gpu(pi_vk_gpu *gpu, const pi_vulkan_options *options, pi_call *call) {
+    pi_vk_traits *traits = &gpu->traits;
+    if (!pi_vk_read_traits(options->index, traits, call)) return false;
+    traits->description.tier = PI_MIN(traits->description.tier, options->highest_tier);
+    traits->avoided = options->avoided;
     VkCommandPoolCreateInfo pool = {.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
                                     .flags = VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
-                                    .queueFamilyIndex = gpu->traits.queue_family};
+                                    .queueFamilyIndex = traits->queue_family};
     VkFenceCreateInfo fence = {.sType = VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
     VkPushConstantRange push = {VK_SHADER_STAGE_COMPUTE_BIT, 0, PUSH_BYTES};
     VkPipelineLayoutCreateInfo layout = {.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
                                          .pushConstantRangeCount = 1,
                                          .pPushConstantRanges = &push};
-    return create_device(gpu, call) && VK_TRY(call, CreateCommandPool, gpu->handle, &pool, NULL, &gpu->command_pool) &&
-           VK_TRY(call, CreateFence, gpu->handle, &fence, NULL, &gpu->fence) &&
-           VK_TRY(call, CreatePipelineLayout, gpu->handle, &layout, NULL, &gpu->layout);
+    VkPipelineCacheCreateInfo cache = {.sType = VK_STRUCTURE_TYPE_PIPELINE_CACHE_CREATE_INFO,
+                                       .initialDataSize = options->pipeline_bytes,
+                                       .pInitialData = options->pipelines};
+    return create_device(gpu, call) && CREATE(CreateCommandPool, pool, gpu->command_pool) &&
+           CREATE(CreateFence, fence, gpu->fences[0]) && CREATE(CreateFence, fence, gpu->fences[1]) &&
+           CREATE(CreatePipelineLayout, layout, gpu->layout) && CREATE(CreatePipelineCache, cache, gpu->cache);
 }
 
 void pi_vk_close_gpu(pi_vk_gpu *gpu) {
@@ -61,7 +72,8 @@ void pi_vk_close_gpu(pi_vk_gpu *gpu) {
         for (int i = 0; i < gpu->pipeline_count; i++)
             pi_vk.DestroyPipeline(gpu->handle, gpu->pipelines[i].handle, NULL);
         pi_vk.DestroyPipelineLayout(gpu->handle, gpu->layout, NULL);
-        pi_vk.DestroyFence(gpu->handle, gpu->fence, NULL);
+        pi_vk.DestroyPipelineCache(gpu->handle, gpu->cache, NULL);
+        for (int i = 0; i < IN_FLIGHT; i++) pi_vk.DestroyFence(gpu->handle, gpu->fences[i], NULL);
         pi_vk.DestroyCommandPool(gpu->handle, gpu->command_pool, NULL);
         pi_vk.DestroyDevice(gpu->handle, NULL);
     }
@@ -93,20 +105,35 @@ void pi_vk_barrier(VkCommandBuffer commands, VkPipelineStageFlags from, VkPipeli
     pi_vk.CmdPipelineBarrier(commands, from, to, 0, 1, &barrier, 0, NULL, 0, NULL);
 }
 
+/* Callers free what the queue was using once they hear of a failure, so it is drained first. */
+static bool check_queue(pi_vk_gpu *gpu, VkResult result, const char *function, pi_call *call) {
+    if (result >= VK_SUCCESS) return true;
+    gpu->lost |= result == VK_ERROR_DEVICE_LOST;
+    pi_vk.DeviceWaitIdle(gpu->handle);
+    gpu->finished = gpu->submitted;
+    return pi_vk_check(result, function, call);
+}
+
 bool pi_vk_submit(pi_vk_gpu *gpu, VkCommandBuffer commands, pi_call *call) {
     VkSubmitInfo info = {.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1, .pCommandBuffers = &commands};
-    gpu->busy = pi_vk_wait(gpu, call) && VK_TRY(call, ResetFences, gpu->handle, 1, &gpu->fence) &&
-                VK_TRY(call, QueueSubmit, gpu->queue, 1, &info, gpu->fence);
-    return gpu->busy;
+    VkFence fence = gpu->fences[gpu->submitted % IN_FLIGHT];
+    if (gpu->lost) return pi_fail(call, PI_DEVICE_FAILED, "the device was lost; load the model again");
+    bool submitted = pi_vk_wait(gpu, IN_FLIGHT - 1, call) &&
+                     check_queue(gpu, pi_vk.ResetFences(gpu->handle, 1, &fence), "vkResetFences", call) &&
+                     check_queue(gpu, pi_vk.QueueSubmit(gpu->queue, 1, &info, fence), "vkQueueSubmit", call);
+    gpu->submitted += submitted;
+    return submitted;
 }
 
 /* A GPU is polled, because waking from a blocking wait can take milliseconds. */
-bool pi_vk_wait(pi_vk_gpu *gpu, pi_call *call) {
-    VkResult result = gpu->busy ? VK_TIMEOUT : VK_SUCCESS;
-    for (double spin_until = pi_seconds() + SPIN_SECONDS; result == VK_TIMEOUT;) {
+bool pi_vk_wait(pi_vk_gpu *gpu, int left_running, pi_call *call) {
+    double spin_until = pi_seconds() + SPIN_SECONDS;
+    while (gpu->finished + (uint64_t)left_running < gpu->submitted) {
         if (pi_seconds() > spin_until) pi_nap();
-        result = pi_vk.WaitForFences(gpu->handle, 1, &gpu->fence, true, gpu->traits.is_software ? UINT64_MAX : 0);
+        VkResult result = pi_vk.WaitForFences(gpu->handle, 1, &gpu->fences[gpu->finished % IN_FLIGHT], true,
+                                              gpu->traits.is_software ? UINT64_MAX : 0);
+        if (!check_queue(gpu, result, "vkWaitForFences", call)) return false;
+        gpu->finished += result == VK_SUCCESS;
     }
-    gpu->busy = false;
-    return pi_vk_check(result, "vkWaitForFences", call);
+    return true;
 }

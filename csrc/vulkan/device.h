@@ -9,6 +9,7 @@ typedef uint32_t uint;
 #include "interface.h"
 
 #define PUSH_BYTES 128
+#define IN_FLIGHT 2 /* submissions: one runs while the next waits behind it */
 
 typedef struct {
     pi_vulkan_description description;
@@ -18,14 +19,13 @@ typedef struct {
     uint32_t queue_family;
     uint32_t subgroup;                     /* no subgroup is smaller */
     uint32_t matrix_m, matrix_n, matrix_k; /* in the matrix tier */
-    bool is_software, is_portability_subset;
+    size_t largest_allocation;
+    unsigned avoided; /* a bit for each shader */
+    bool is_software, is_portability_subset, has_matrices, has_budget;
 } pi_vk_traits;
 
 #define SHADERS(X)                                                                                                     \
-    X(rows)                                                                                                            \
-    X(matvec)                                                                                                          \
-    X(matvec_dot)                                                                                                      \
-    X(halves) X(matmul) X(matmul_few) X(remember) X(attend) X(merge) X(attend_many) X(route) X(sort) X(conv) X(delta)
+    PI_VULKAN_FAST_SHADERS(X) X(rows) X(matvec) X(halves) X(remember) X(attend) X(route) X(sort) X(conv) X(delta)
 #define DECLARE_SHADER(name) SHADER_##name,
 typedef enum { SHADERS(DECLARE_SHADER) SHADER_COUNT } pi_vk_shader;
 
@@ -46,11 +46,14 @@ typedef struct {
     VkDevice handle;
     VkQueue queue;
     VkCommandPool command_pool;
-    VkFence fence;
-    bool busy; /* the fence has yet to be waited for */
+    VkFence fences[IN_FLIGHT];
+    uint64_t submitted, finished;
+    bool lost;
+    uint32_t allocations;
     VkPipelineLayout layout;
+    VkPipelineCache cache;
     pi_vk_pipeline *pipelines;
-    int pipeline_count, pipeline_capacity;
+    int pipeline_count, pipeline_capacity, pipelines_saved;
 } pi_vk_gpu;
 
 typedef struct {
@@ -64,14 +67,14 @@ typedef struct {
 /* traits.c */
 bool pi_vk_read_traits(int index, pi_vk_traits *traits, pi_call *call);
 
-/* device.c. Close the GPU whether or not it opened. One submission is in flight at a time. */
-bool pi_vk_open_gpu(pi_vk_gpu *gpu, pi_call *call);
+/* device.c. Close the GPU whether or not it opened. */
+bool pi_vk_open_gpu(pi_vk_gpu *gpu, const pi_vulkan_options *options, pi_call *call);
 void pi_vk_close_gpu(pi_vk_gpu *gpu);
 bool pi_vk_begin_commands(pi_vk_gpu *gpu, VkCommandBuffer *commands, pi_call *call); /* allocates them if null */
 void pi_vk_free_commands(pi_vk_gpu *gpu, VkCommandBuffer commands);
 void pi_vk_barrier(VkCommandBuffer commands, VkPipelineStageFlags from, VkPipelineStageFlags to);
 bool pi_vk_submit(pi_vk_gpu *gpu, VkCommandBuffer commands, pi_call *call);
-bool pi_vk_wait(pi_vk_gpu *gpu, pi_call *call);
+bool pi_vk_wait(pi_vk_gpu *gpu, int left_running, pi_call *call); /* after a failure, nothing is running */
 
 /* memory.c. A buffer that fails to be made is left empty. */
 bool pi_vk_create_buffer(pi_vk_gpu *gpu, size_t size, bool on_host, pi_vk_buffer *buffer, pi_call *call);
@@ -79,3 +82,11 @@ void pi_vk_destroy_buffer(pi_vk_gpu *gpu, pi_vk_buffer *buffer);
 
 /* pipelines.c. Pipelines are made on first use. */
 VkPipeline pi_vk_pipeline_for(pi_vk_gpu *gpu, const pi_vk_kernel *kernel, pi_call *call);
+void *pi_vk_save_pipelines(pi_vk_gpu *gpu, size_t *size);
+
+static inline bool pi_vk_may_use(const pi_vk_traits *traits, pi_vk_shader shader) {
+    pi_vulkan_tier needed = shader == SHADER_merge        ? PI_VULKAN_PORTABLE
+                            : shader == SHADER_matvec_dot ? PI_VULKAN_DOT
+                                                          : PI_VULKAN_MATRIX;
+    return traits->description.tier >= needed && !(traits->avoided >> shader & 1);
+}

@@ -24,6 +24,7 @@ static bool allocate(pi_vk_gpu *gpu, bool on_host, pi_vk_buffer *buffer, pi_call
     VkDeviceMemory memory;
     if (!VK_TRY(call, AllocateMemory, gpu->handle, &info, NULL, &memory)) return false;
     buffer->memory = memory;
+    gpu->allocations++;
     return VK_TRY(call, BindBufferMemory, gpu->handle, buffer->handle, memory, 0) &&
            (!on_host || VK_TRY(call, MapMemory, gpu->handle, memory, 0, VK_WHOLE_SIZE, 0, (void **)&buffer->mapped));
 }
@@ -35,6 +36,12 @@ bool pi_vk_create_buffer(pi_vk_gpu *gpu, size_t size, bool on_host, pi_vk_buffer
                                         VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT};
     VkBuffer handle;
     *buffer = (pi_vk_buffer){0};
+    if (size > gpu->traits.largest_allocation)
+        return pi_fail(call, PI_DEVICE_FAILED,
+                       "out of device memory: %zu MB is needed at once, and the device allows %zu", size >> 20,
+                       gpu->traits.largest_allocation >> 20);
+    if (gpu->allocations >= gpu->traits.limits.maxMemoryAllocationCount)
+        return pi_fail(call, PI_DEVICE_FAILED, "out of device memory: it allows only %u allocations", gpu->allocations);
     if (!pi_vk_refuse_if_forked(call) || !VK_TRY(call, CreateBuffer, gpu->handle, &info, NULL, &handle)) return false;
     *buffer = (pi_vk_buffer){.handle = handle, .size = size};
     if (!allocate(gpu, on_host, buffer, call)) {
@@ -50,6 +57,7 @@ void pi_vk_destroy_buffer(pi_vk_gpu *gpu, pi_vk_buffer *buffer) {
     if (buffer->handle && !pi_vk_forked()) {
         pi_vk.DestroyBuffer(gpu->handle, buffer->handle, NULL);
         pi_vk.FreeMemory(gpu->handle, buffer->memory, NULL);
+        gpu->allocations -= buffer->memory != VK_NULL_HANDLE;
     }
     *buffer = (pi_vk_buffer){0};
 }

@@ -29,7 +29,8 @@ typedef struct {
 
 typedef struct {
     pi_vk_shape shape;
-    VkCommandBuffer commands;
+    VkCommandBuffer *commands; /* each is submitted by itself, and is short enough for a driver's watchdog */
+    int command_count, allocated, capacity;
     uint64_t last_used;
 } pi_vk_recording;
 
@@ -60,9 +61,10 @@ static inline pi_vk_step_layout pi_vk_lay_out_step(const pi_graph *graph, const 
 size_t pi_vk_tile_bytes(const pi_tensor *tensor);
 float pi_vk_pack_tile(const pi_tensor *tensor, pi_band band, uint8_t *tile);
 
-/* upload.c */
+/* upload.c. The second gives the constant PIECE_BYTES for a kernel that reads the matrix. */
 bool pi_vk_upload_weights(pi_vk_model *model, pi_call *call);
+uint32_t pi_vk_piece_bytes(const pi_vk_model *model, const pi_tensor *matrix);
 
 /* record.c */
-bool pi_vk_record(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape *shape, VkCommandBuffer commands,
+bool pi_vk_record(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape *shape, pi_vk_recording *recording,
                   pi_call *call);

@@ -1,8 +1,11 @@
+#include <stdlib.h>
+
 #include "device.h"
 #include "spirv.h"
 
-#define DESCRIBE_SHADER(name) {spirv_##name, sizeof spirv_##name},
+#define DESCRIBE_SHADER(name) {#name, spirv_##name, sizeof spirv_##name},
 static const struct {
+    const char *name;
     const uint32_t *code;
     size_t size;
 } shaders[] = {SHADERS(DESCRIBE_SHADER)};
@@ -29,7 +32,11 @@ static VkPipeline create_pipeline(pi_vk_gpu *gpu, const pi_vk_kernel *kernel, pi
     }
     VkPipeline pipeline = VK_NULL_HANDLE;
     if (!VK_TRY(call, CreateShaderModule, gpu->handle, &source, NULL, &info.stage.module)) return pipeline;
-    VK_TRY(call, CreateComputePipelines, gpu->handle, VK_NULL_HANDLE, 1, &info, NULL, &pipeline);
+    VkResult result = pi_vk.CreateComputePipelines(gpu->handle, gpu->cache, 1, &info, NULL, &pipeline);
+    if (result < VK_SUCCESS && result != VK_ERROR_OUT_OF_HOST_MEMORY && result != VK_ERROR_OUT_OF_DEVICE_MEMORY)
+        pi_fail(call, PI_KERNEL_FAILED, "the driver can't compile the kernel %s (error %d)",
+                shaders[kernel->shader].name, result);
+    pi_vk_check(result, "vkCreateComputePipelines", call);
     pi_vk.DestroyShaderModule(gpu->handle, info.stage.module, NULL);
     return pipeline;
 }
@@ -43,4 +50,13 @@ VkPipeline pi_vk_pipeline_for(pi_vk_gpu *gpu, const pi_vk_kernel *kernel, pi_cal
     VkPipeline pipeline = create_pipeline(gpu, kernel, call);
     if (pipeline) gpu->pipelines[gpu->pipeline_count++] = (pi_vk_pipeline){*kernel, pipeline};
     return pipeline;
+}
+
+void *pi_vk_save_pipelines(pi_vk_gpu *gpu, size_t *size) {
+    if (gpu->pipelines_saved == gpu->pipeline_count || gpu->lost || pi_vk_forked()) return NULL;
+    gpu->pipelines_saved = gpu->pipeline_count;
+    void *data = pi_vk.GetPipelineCacheData(gpu->handle, gpu->cache, size, NULL) == VK_SUCCESS ? malloc(*size) : NULL;
+    if (data && pi_vk.GetPipelineCacheData(gpu->handle, gpu->cache, size, data) == VK_SUCCESS) return data;
+    free(data);
+    return NULL;
 }

@@ -27,14 +27,15 @@ static uint32_t choose_threads(const pi_vk_recorder *recorder, const pi_vk_kerne
     uint32_t fitting = traits->limits.maxComputeSharedMemorySize / subgroup_bytes * traits->subgroup;
     uint32_t wanted = PI_MIN(kernel->BLOCK_HEADS == 1 ? ATTEND_ONE_HEAD_THREADS : ATTEND_MANY_HEADS_THREADS,
                              kernel->TEAM * PI_PAGE_TOKENS / kernel->DEPTH);
-    return pi_vk_threads(recorder, PI_MAX(PI_MIN(wanted, fitting), PI_MAX(traits->subgroup, PI_GROUP)));
+    return pi_vk_threads(recorder, PI_MAX(PI_MIN(wanted, fitting), traits->subgroup));
 }
 
 static void record_each_token(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk_kernel kernel,
                               struct AttentionArguments *arguments) {
     uint32_t rows = arguments->count, longest = (uint32_t)recorder->shape->longest;
     if (kernel.WINDOW) longest = PI_MIN(longest, kernel.WINDOW + PI_PAGE_TOKENS); /* spans start a little before it */
-    bool splits = longest > ATTEND_LONGEST_UNSPLIT && rows * kernel.KV_HEADS < ATTEND_ENOUGH_WORKGROUPS;
+    bool splits = longest > ATTEND_LONGEST_UNSPLIT && rows * kernel.KV_HEADS < ATTEND_ENOUGH_WORKGROUPS &&
+                  pi_vk_may_use(recorder->traits, SHADER_merge);
     uint32_t most_spans = splits ? PI_MIN(MAX_PARTIAL_ROWS / rows, ATTEND_MOST_SPANS) : 1;
     arguments->span = PI_ROUND_UP(PI_CEIL_DIV(longest, most_spans), PI_PAGE_TOKENS);
     arguments->spans = PI_CEIL_DIV(longest, arguments->span);
@@ -46,7 +47,7 @@ static void record_each_token(pi_vk_recorder *recorder, const pi_stage *stage, p
     kernel.BLOCK_HEADS = choose_block_heads(&kernel, rows * arguments->spans);
     kernel.DEPTH = PI_MAX((kernel.BLOCK_HEADS == 1 ? 2 : 4) / PI_CEIL_DIV(kernel.HEAD_DIM, 8 * kernel.TEAM) / 2 * 2, 1);
     kernel.THREADS = choose_threads(recorder, &kernel);
-    if (kernel.PARTIAL || kernel.HEAD_DIM % PI_GROUP == 0)
+    if (kernel.PARTIAL || (kernel.HEAD_DIM % PI_GROUP == 0 && kernel.THREADS >= PI_GROUP))
         arguments->next = pi_vk_prepare_next(recorder, stage, kernel.PARTIAL ? &merge : &kernel);
     pi_vk_dispatch(recorder, kernel, arguments, sizeof *arguments,
                    (pi_vk_grid){kernel.HEADS / kernel.BLOCK_HEADS, rows, arguments->spans});
@@ -58,7 +59,7 @@ static void record_each_token(pi_vk_recorder *recorder, const pi_stage *stage, p
 /* How many subgroups the kernel on the matrix units can have; 0 if it doesn't suit the device or the step. */
 static uint32_t subgroups_for_many(const pi_vk_recorder *recorder, uint32_t head_dim) {
     const pi_vk_traits *traits = recorder->traits;
-    if (traits->description.tier < PI_VULKAN_MATRIX || recorder->shape->rows < MANY_LEAST_ROWS * recorder->shape->runs)
+    if (!pi_vk_may_use(traits, SHADER_attend_many) || recorder->shape->rows < MANY_LEAST_ROWS * recorder->shape->runs)
         return 0;
     if (head_dim % MANY_POSITIONS || traits->subgroup < traits->matrix_m || traits->subgroup > 4 * traits->matrix_m)
         return 0;
@@ -73,15 +74,16 @@ static uint32_t subgroups_for_many(const pi_vk_recorder *recorder, uint32_t head
 }
 
 static void record_many(pi_vk_recorder *recorder, uint32_t subgroups, pi_vk_kernel kernel,
-                        const struct AttentionArguments *arguments) {
+                        struct AttentionArguments *arguments) {
     kernel.shader = SHADER_attend_many;
     kernel.THREADS = subgroups * recorder->traits->subgroup;
     kernel.DEPTH = MANY_POSITIONS;
     pi_vk_use_matrices(recorder, &kernel);
     uint32_t runs = (uint32_t)recorder->shape->runs,
              most_queries = (arguments->count - runs + 1) * kernel.HEADS / kernel.KV_HEADS;
+    arguments->spans = PI_CEIL_DIV(most_queries, subgroups * kernel.MATRIX_M);
     pi_vk_dispatch(recorder, kernel, arguments, sizeof *arguments,
-                   (pi_vk_grid){kernel.KV_HEADS, PI_CEIL_DIV(most_queries, subgroups * kernel.MATRIX_M), runs});
+                   (pi_vk_grid){kernel.KV_HEADS, arguments->spans, runs});
 }
 
 void pi_vk_record_attention(pi_vk_recorder *recorder, const pi_stage *stage, uint32_t rows) {
@@ -101,7 +103,6 @@ void pi_vk_record_attention(pi_vk_recorder *recorder, const pi_stage *stage, uin
                                            .result = pi_vk_value(recorder, node),
                                            .partials = recorder->program->partials.address,
                                            .rows = recorder->rows,
-                                           .runs = recorder->runs,
                                            .pages = recorder->pages,
                                            .count = rows,
                                            .layer_offset = pi_vk_layer_offset(recorder, node)};

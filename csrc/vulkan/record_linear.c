@@ -15,10 +15,19 @@
 #define MATMUL_STEPS 4              /* matrix products along the columns, between two barriers */
 #define LOOK_AHEAD 6                /* stages within which a value's operand is written in advance */
 
-static bool uses_matvec(const pi_vk_recorder *recorder, const pi_stage *stage) {
+static bool suits_few(const pi_vk_traits *traits, const pi_stage *stage, uint32_t rows) {
+    bool has_own_rows = traits->subgroup >= traits->matrix_n && traits->subgroup <= TILE_ROWS;
+    bool is_uniform = !pi_has_tail(stage, PI_OP_GLU) || /* or barriers would diverge */
+                      stage->segments[0]->weight->format->family == stage->segments[1]->weight->format->family;
+    return stage->op == PI_OP_LINEAR && rows <= MATMUL_FEW_ROWS && has_own_rows && is_uniform;
+}
+
+/* SHADER_matvec stands for either mat-vec. */
+static pi_vk_shader choose_shader(const pi_vk_recorder *recorder, const pi_stage *stage) {
     uint32_t rows = pi_vk_rows_of(recorder, stage);
-    return rows <= (stage->op == PI_OP_EXPERTS ? MATVEC_MOST_EXPERT_ROWS : MATVEC_MOST_ROWS) ||
-           recorder->traits->description.tier < PI_VULKAN_MATRIX;
+    if (rows <= (stage->op == PI_OP_EXPERTS ? MATVEC_MOST_EXPERT_ROWS : MATVEC_MOST_ROWS)) return SHADER_matvec;
+    pi_vk_shader fastest = suits_few(recorder->traits, stage, rows) ? SHADER_matmul_few : SHADER_matmul;
+    return pi_vk_may_use(recorder->traits, fastest) ? fastest : SHADER_matvec;
 }
 
 static uint32_t norm_kind(const pi_node *norm) { return !norm ? 0 : norm->weight ? NORM_WITH_GAINS : NORM_PLAIN; }
@@ -58,7 +67,8 @@ NextOperand pi_vk_prepare_next(pi_vk_recorder *recorder, const pi_stage *stage, 
     for (const pi_stage *next = stage + 1; left && next < plan->stages + recorder->shape->end_stage; next++) {
         if (next->aside || pi_vk_rows_of(recorder, next) == 0) continue;
         left = next->op == PI_OP_KEEP_ROWS ? 0 : left - 1;
-        if (!pi_multiplies(next->op) || next->inputs[0] != value || !uses_matvec(recorder, next)) continue;
+        if (!pi_multiplies(next->op) || next->inputs[0] != value || choose_shader(recorder, next) != SHADER_matvec)
+            continue;
         if (next->node->weight->columns * pi_slots(stage) != value->width ||
             (wanted.value && wanted.norm != next->norm))
             continue;
@@ -113,7 +123,7 @@ static void record_matvec(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk
     int buffer = find_operand(recorder, stage, kernel.COLUMNS, slots / kernel.SHARING);
     if (!stage->aside) recorder->operand_in_use = buffer;
     arguments->operand = recorder->program->operands[buffer].address;
-    kernel.shader = recorder->traits->description.tier >= PI_VULKAN_DOT ? SHADER_matvec_dot : SHADER_matvec;
+    if (pi_vk_may_use(recorder->traits, SHADER_matvec_dot)) kernel.shader = SHADER_matvec_dot;
     for (kernel.TOKENS = 1; !kernel.EXPERTS && kernel.TOKENS < PI_MIN(slots, MATVEC_TOKENS);) kernel.TOKENS *= 2;
     uint32_t wanted = tiles * kernel.SLOTS <= MATVEC_FEW_TILES ? MATVEC_FEW_THREADS : MATVEC_MANY_THREADS;
     bool of_floats = operand_of(stage).forms == OPERAND_FLOATS; /* a thread then has fewer bytes on their way */
@@ -149,7 +159,7 @@ static uint32_t record_sort(pi_vk_recorder *recorder, const pi_stage *stage, con
                            .SLOTS = product->SLOTS,
                            .TOKENS = product->TOKENS};
     struct RowArguments input = {
-        .inputs = {arguments->second}, .result = arguments->sorted, .count = arguments->count, .first = shares};
+        .inputs = {arguments->second}, .result = arguments->next.operand, .count = arguments->count, .first = shares};
     if (recorder->sorted_route != stage->inputs[1] || recorder->share_tokens != product->TOKENS)
         pi_vk_dispatch(recorder, kernel, &input, sizeof input, (pi_vk_grid){1, 1, 1});
     recorder->sorted_route = stage->inputs[1];
@@ -157,16 +167,9 @@ static uint32_t record_sort(pi_vk_recorder *recorder, const pi_stage *stage, con
     return shares;
 }
 
-static bool suits_few(const pi_vk_traits *traits, const pi_vk_kernel *kernel, uint32_t tokens) {
-    bool has_own_rows = traits->subgroup >= traits->matrix_n && traits->subgroup <= TILE_ROWS;
-    bool is_uniform = kernel->TAIL != PI_OP_GLU || kernel->FAMILY_0 == kernel->FAMILY_1; /* or barriers would diverge */
-    return !kernel->EXPERTS && tokens <= MATMUL_FEW_ROWS && has_own_rows && is_uniform;
-}
-
 static void record_few(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk_kernel kernel,
                        const struct LinearArguments *arguments) {
     uint32_t tiles = count_blocks(stage, TILE_ROWS), fitting = recorder->traits->limits.maxComputeSharedMemorySize / 81;
-    kernel.shader = SHADER_matmul_few;
     kernel.TOKENS = kernel.MATRIX_M * (arguments->count > kernel.MATRIX_M ? 2 : 1);
     kernel.THREADS =
         pi_vk_threads(recorder, PI_MIN(tiles <= MATVEC_FEW_TILES ? MATVEC_FEW_THREADS : MATVEC_MANY_THREADS, fitting));
@@ -180,11 +183,11 @@ static void record_matmul(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk
     pi_vk_use_matrices(recorder, &kernel);
     arguments->operand = recorder->program->operands[claim_buffer(recorder, stage, (pi_vk_operand){0})].address;
     record_halves(recorder, stage, &kernel, arguments);
-    if (suits_few(traits, &kernel, arguments->count)) {
+    if (kernel.shader == SHADER_matmul_few) {
         record_few(recorder, stage, kernel, arguments);
         return;
     }
-    kernel.shader = SHADER_matmul;
+    arguments->next.operand = recorder->program->sorted.address;
     uint32_t gated = kernel.TAIL == PI_OP_GLU ? 2 : 1;
     bool tall = arguments->count / PI_MAX(kernel.EXPERTS, 1) > 64 && traits->limits.maxComputeSharedMemorySize >= 49152;
     bool large = tall && count_blocks(stage, MATMUL_ROWS / gated) * PI_CEIL_DIV(arguments->count, MATMUL_TOKENS) >=
@@ -203,7 +206,8 @@ static void record_matmul(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk
 
 void pi_vk_record_linear(pi_vk_recorder *recorder, const pi_stage *stage, uint32_t rows) {
     const pi_node *tail = stage->tail;
-    pi_vk_kernel kernel = {.COLUMNS = (uint32_t)stage->node->weight->columns,
+    pi_vk_kernel kernel = {.shader = choose_shader(recorder, stage),
+                           .COLUMNS = (uint32_t)stage->node->weight->columns,
                            .NORM = norm_kind(stage->norm),
                            .EPSILON_BITS = stage->norm ? pi_float_bits(stage->norm->epsilon) : 0,
                            .EXPERTS = stage->op == PI_OP_EXPERTS ? (uint32_t)stage->node->weight->matrices : 0,
@@ -216,7 +220,6 @@ void pi_vk_record_linear(pi_vk_recorder *recorder, const pi_stage *stage, uint32
         kernel.CAP_BITS = pi_float_bits(tail->cap);
     }
     struct LinearArguments arguments = {.second = pi_vk_value(recorder, stage->inputs[1]),
-                                        .sorted = recorder->program->sorted.address,
                                         .count = rows * kernel.SLOTS};
     uint32_t *families[] = {&kernel.FAMILY_0, &kernel.FAMILY_1, &kernel.FAMILY_2};
     uint32_t *widths[] = {&kernel.WIDTH_0, &kernel.WIDTH_1, &kernel.WIDTH_2};
@@ -224,11 +227,12 @@ void pi_vk_record_linear(pi_vk_recorder *recorder, const pi_stage *stage, uint32
         const pi_node *node = stage->segments[s];
         *families[s] = (uint32_t)node->weight->format->family;
         *widths[s] = (uint32_t)node->width / kernel.SLOTS;
+        kernel.PIECE_BYTES |= pi_vk_piece_bytes(recorder->model, node->weight);
         kernel.BIASES |= (node->bias ? 1U : 0U) << s;
         arguments.weights[s] = pi_vk_weight(recorder, node->weight);
         arguments.biases[s] = pi_vk_weight(recorder, node->bias);
         arguments.scales[s] = node->scale;
         arguments.results[s] = pi_vk_value(recorder, stage->outputs[s]);
     }
-    (uses_matvec(recorder, stage) ? record_matvec : record_matmul)(recorder, stage, kernel, &arguments);
+    (kernel.shader == SHADER_matvec ? record_matvec : record_matmul)(recorder, stage, kernel, &arguments);
 }

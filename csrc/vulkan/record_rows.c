@@ -36,7 +36,10 @@ void pi_vk_record_rows(pi_vk_recorder *recorder, const pi_stage *stage, uint32_t
     arguments.scale = node->scale;
     arguments.tail_scale = tail ? tail->scale : 1;
     grid.y = rows;
-    if (stage->op == PI_OP_EMBED) kernel.FAMILY_0 = (uint32_t)node->weight->format->family;
+    if (stage->op == PI_OP_EMBED) {
+        kernel.FAMILY_0 = (uint32_t)node->weight->format->family;
+        kernel.PIECE_BYTES = pi_vk_piece_bytes(recorder->model, node->weight);
+    }
     if (stage->op == PI_OP_ROPE) arguments.rotations = pi_vk_use_rope(recorder, node, &kernel);
     if (stage->op == PI_OP_MIX) kernel.SLOTS = (uint32_t)pi_chosen(node->inputs[1]);
     if (stage->op == PI_OP_ROUTE) {

@@ -52,19 +52,20 @@ static bool find_matrix_shape(pi_vk_traits *traits) {
     return traits->matrix_m != 0;
 }
 
-static bool read_extensions(pi_vk_traits *traits, bool *has_matrices, pi_call *call) {
+static bool read_extensions(pi_vk_traits *traits, pi_call *call) {
     uint32_t count = 0;
     if (!VK_TRY(call, EnumerateDeviceExtensionProperties, traits->physical, NULL, &count, NULL)) return false;
     VkExtensionProperties *all = pi_alloc(count, sizeof *all, call);
     bool listed = all && VK_TRY(call, EnumerateDeviceExtensionProperties, traits->physical, NULL, &count, all);
-    *has_matrices = listed && pi_vk_has_extension(all, count, VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME);
+    traits->has_budget = listed && pi_vk_has_extension(all, count, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
+    traits->has_matrices = listed && pi_vk_has_extension(all, count, VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME);
     traits->is_portability_subset = listed && pi_vk_has_extension(all, count, "VK_KHR_portability_subset");
     free(all);
     return listed;
 }
 
 /* Returns what the device lacks, or NULL. */
-static const char *read_abilities(pi_vk_traits *traits, uint32_t version, bool has_matrices) {
+static const char *read_abilities(pi_vk_traits *traits, uint32_t version) {
     if (version < VK_API_VERSION_1_2) return "Vulkan 1.2";
     bool modern = version >= VK_API_VERSION_1_3;
     properties has = {
@@ -76,13 +77,14 @@ static const char *read_abilities(pi_vk_traits *traits, uint32_t version, bool h
         .core = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, .pNext = &can.v12},
         .v12 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES, .pNext = modern ? &can.v13 : NULL},
         .v13 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES,
-                .pNext = has_matrices ? &can.matrix : NULL},
+                .pNext = traits->has_matrices ? &can.matrix : NULL},
         .matrix = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR}};
     pi_vk.GetPhysicalDeviceProperties2(traits->physical, &has.core);
     pi_vk.GetPhysicalDeviceFeatures2(traits->physical, &can.core);
 
     VkSubgroupFeatureFlags operations = VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
     traits->subgroup = modern ? has.v13.minSubgroupSize : has.v11.subgroupSize;
+    traits->largest_allocation = has.v11.maxMemoryAllocationSize;
     const VkPhysicalDeviceProperties *basics = &has.core.properties;
     snprintf(traits->description.driver, sizeof traits->description.driver,
              "%s %s (version %#x, device %04x:%04x, subgroups of %u)", has.v12.driverName, has.v12.driverInfo,
@@ -104,6 +106,22 @@ static const char *read_abilities(pi_vk_traits *traits, uint32_t version, bool h
     return NULL;
 }
 
+static void read_memory(pi_vk_traits *traits) {
+    VkPhysicalDeviceMemoryBudgetPropertiesEXT budget = {
+        .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT};
+    VkPhysicalDeviceMemoryProperties2 all = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2,
+                                             .pNext = traits->has_budget ? &budget : NULL};
+    pi_vk.GetPhysicalDeviceMemoryProperties2(traits->physical, &all);
+    traits->memory = all.memoryProperties;
+    for (uint32_t i = 0; i < traits->memory.memoryHeapCount; i++) {
+        VkMemoryHeap heap = traits->memory.memoryHeaps[i];
+        if (!(heap.flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT) || heap.size <= traits->description.memory) continue;
+        VkDeviceSize allowed = traits->has_budget ? budget.heapBudget[i] : heap.size;
+        traits->description.memory = heap.size;
+        traits->description.free_memory = allowed - PI_MIN(allowed, budget.heapUsage[i]);
+    }
+}
+
 static bool read_traits(VkPhysicalDevice physical, pi_vk_traits *traits, pi_call *call) {
     static const char *const kinds[] = {"software", "integrated", "discrete", "virtual", "software"};
     VkPhysicalDeviceProperties basics;
@@ -113,13 +131,9 @@ static bool read_traits(VkPhysicalDevice physical, pi_vk_traits *traits, pi_call
     pi_vulkan_description *description = &traits->description;
     snprintf(description->name, sizeof description->name, "%s", basics.deviceName);
     description->kind = kinds[(uint32_t)basics.deviceType % PI_COUNT(kinds)];
-    pi_vk.GetPhysicalDeviceMemoryProperties(physical, &traits->memory);
-    for (uint32_t i = 0; i < traits->memory.memoryHeapCount; i++)
-        if (traits->memory.memoryHeaps[i].flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
-            description->memory = PI_MAX(description->memory, traits->memory.memoryHeaps[i].size);
-    bool has_matrices;
-    if (!read_extensions(traits, &has_matrices, call)) return false;
-    description->lacking = read_abilities(traits, basics.apiVersion, has_matrices);
+    if (!read_extensions(traits, call)) return false;
+    description->lacking = read_abilities(traits, basics.apiVersion);
+    if (!description->lacking) read_memory(traits);
     return true;
 }
 

@@ -37,10 +37,11 @@ def add_load_options(parser: argparse.ArgumentParser) -> None:
     add_device_option(parser)
     parser.add_argument("--threads", type=int, help="CPU threads (default: one for each core)")
     parser.add_argument("--context", type=int, help="the most tokens in a sequence (default: the trained length)")
+    parser.add_argument("--gpu-layers", type=int, help="the layers that a GPU runs (default: as many as fit)")
 
 
 def load_model(source: str | os.PathLike[str], options: argparse.Namespace) -> Model:
-    return load(source, options.device, options.threads, options.context)
+    return load(source, options.device, options.threads, options.context, gpu_layers=options.gpu_layers)
 
 
 def print_json(value: Any) -> None:

@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..arrays import Ids
 from ..display import printable
-from ..errors import ContextOverflowError, InputError
+from ..errors import InputError
 from ..generation import Output, Settings
 from ..model import Model, Stream
 from ..sources import HUB_NAME
@@ -23,6 +24,7 @@ SAMPLING = {
     "top_p": (float, "1 keeps all tokens"),
     "min_p": (float, "0 keeps all tokens"),
     "seed": (int, "makes sampling repeatable"),
+    "keep_first": (int, "goes on past a full context, keeping this many first tokens and the newest"),
 }
 
 
@@ -90,6 +92,21 @@ def run(options: argparse.Namespace) -> None:
             _show(model.stream(prompt, **sampling), model)
 
 
+def _fit(model: Model, messages: list[dict[str, str]], max_tokens: int) -> Ids:
+    """The prompt, after dropping the oldest turns from `messages` until there is room for a reply."""
+    first, dropped = int(messages[0]["role"] == "system"), 0
+    room = model.context - min(max_tokens, model.context // 4)
+    while len(prompt := model.chat_tokens(messages)) > room and len(messages) > first + 1:
+        del messages[first : first + 2]
+        dropped += 1
+    if dropped:
+        print(
+            f"[the context is full, so the oldest {'turn is' if dropped == 1 else f'{dropped} turns are'} forgotten]",
+            file=sys.stderr,
+        )
+    return prompt
+
+
 def chat(options: argparse.Namespace) -> None:
     """Hold a conversation."""
     sampling, messages, interactive = _sampling(options), _opening(options), sys.stdin.isatty()
@@ -107,10 +124,7 @@ def chat(options: argparse.Namespace) -> None:
             if not line.strip():
                 continue
             asked = [*messages, {"role": "user", "content": line}]
-            try:
-                stream = model.stream(model.chat_tokens(asked), **sampling)
-            except ContextOverflowError as error:
-                raise ContextOverflowError(f"the conversation is too long: {error}") from None
+            stream = model.stream(_fit(model, asked, options.max_tokens), **sampling)
             try:
                 _show(stream, model)
             except KeyboardInterrupt:

@@ -59,7 +59,8 @@ def _open(runtime: Runtime, other: Any) -> Runtime:
         raise InputError(f"the other side must be {kinds}, not {type(other).__name__}")
     graph, _ = models.build(GGUFFile.open(find_gguf(other)), runtime.context)
     _check_graphs(runtime.graph, graph)
-    return Runtime(graph, runtime.device, runtime.threads, runtime.context)
+    on_cpu = {theirs for ours, theirs in zip(runtime.graph.nodes, graph.nodes, strict=True) if ours in runtime.on_cpu}
+    return Runtime(graph, runtime.device, runtime.threads, runtime.context, on_cpu)
 
 
 def _plan_steps(model: Model, tokens: Ids, batch: int | None) -> tuple[Ids, list[int]]:

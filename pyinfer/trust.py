@@ -1,0 +1,129 @@
+"""The trust check: a device's kernels must agree with the CPU before a model is given to them."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import warnings
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from . import device_cache, hardware
+from .arrays import Floats
+from .errors import KernelError
+from .graph import MATRIX_OPS, Graph, Node
+from .hardware import FAST_SHADERS, Device
+from .probe import DISTINCT_TOKENS, Specimen, build_probe, is_huge, specimens_of
+from .runtime import Runtime, Watch
+from .weights import TYPES
+
+STEPS = (1, 2, 3, 9, 40, 130, 400, 1)  # between them they meet each kernel, the last with a long history
+TOGETHER = 3  # sequences that then decode in one step
+# A row's relative error may be the second, plus the first for each quantized matrix on its way, whose input both
+# sides round to 8 bits.
+QUANTIZED_LIMIT, FLOAT_LIMIT = 0.022, 0.005
+ELEMENT_LIMIT = 12  # times as large, for one element against its row
+
+
+def _limit(node: Node) -> float:
+    rounds = node.weight and node.op in MATRIX_OPS and TYPES[node.weight.type].block_weights > 1
+    return max(map(_limit, node.sources), default=FLOAT_LIMIT) + (QUANTIZED_LIMIT if rounds else 0)
+
+
+def _agrees(node: Node, value: Floats, exact: Floats, tokens: np.ndarray) -> bool:
+    if node.op == "route":
+        half = node.width // 2
+        return np.array_equal(value[:, :half], exact[:, :half]) and np.allclose(value, exact, FLOAT_LIMIT, 1e-6)
+    with np.errstate(all="ignore"):
+        sizes = np.sqrt(np.einsum("ij,ij->i", exact, exact) / node.width)
+        for alike in (is_huge(tokens), ~is_huge(tokens)):  # a narrow row may be near zero by chance
+            sizes[alike] = np.maximum(sizes[alike], np.median(sizes[alike]) if alike.any() else 0)
+        errors = np.abs(value - exact)
+        rows_agree = np.sqrt(np.einsum("ij,ij->i", errors, errors) / node.width) <= _limit(node) * sizes
+        peaks = np.maximum(exact.max(axis=1), -exact.min(axis=1))
+        return bool(rows_agree.all() and (errors.max(axis=1) <= _limit(node) * (ELEMENT_LIMIT * sizes + peaks)).all())
+
+
+def _decode_together(runtime: Runtime, tokens: np.ndarray, nodes: Sequence[int]) -> list[Floats]:
+    """The values at positions 1 to TOGETHER, each from a sequence of its own."""
+    sequences, values = [runtime.open() for _ in range(TOGETHER)], list[Floats]()
+    for position, sequence in enumerate(sequences, 1):
+        runtime.evaluate(tokens[:position], nodes, sequence=sequence)
+        sequence.enqueue(tokens[position : position + 1])
+        runtime.configure(sequence, 1, 0, 0, 1, 0, 0, True, False)
+    with runtime.watching(Watch(nodes, lambda _, step: values.extend(step), rows=TOGETHER, kept_rows=TOGETHER)):
+        runtime.generate(sequences, [0] * TOGETHER, np.empty(0, np.int32), 0)
+    return values
+
+
+class _Examiner:
+    """Finds which specimens a device gets wrong. It runs only those on which it has no verdict yet."""
+
+    def __init__(self, device: Device, specimens: Sequence[Specimen], threads: int) -> None:
+        self._device, self._specimens, self._threads = device, specimens, threads
+        self._tokens = np.arange(sum(STEPS), dtype=np.int32) % DISTINCT_TOKENS
+        self._exact: dict[Specimen, list[Floats]] = {}
+        self._entry = device_cache.Entry(device, "verdicts")
+        self._verdicts: dict[str, bool] = json.loads(self._entry.read() or b"{}")
+
+    def failures(self, avoided: Sequence[str]) -> list[str]:
+        keys = {one: hashlib.sha256(repr([one.signature, *avoided]).encode()).hexdigest() for one in self._specimens}
+        if unknown := [specimen for specimen, key in keys.items() if key not in self._verdicts]:
+            verdicts = self._examine(replace(self._device, avoided=tuple(avoided)), unknown)
+            self._verdicts |= {keys[specimen]: verdict for specimen, verdict in zip(unknown, verdicts, strict=True)}
+            self._entry.write(json.dumps(self._verdicts).encode())
+        return [specimen.kernel.name for specimen, key in keys.items() if not self._verdicts[key]]
+
+    def _run_on_cpu(self, specimens: Sequence[Specimen], rows: int) -> None:
+        """Tokens repeat, so kernels that have no history need to see each only once."""
+        if specimens:
+            graph, outputs = build_probe(specimens)
+            with closing(Runtime(graph, hardware.candidates("cpu")[0], self._threads, rows)) as cpu:
+                values = iter(cpu.evaluate(self._tokens[:rows], list(itertools.chain(*outputs))))
+            self._exact |= {one: [next(values) for _ in own] for one, own in zip(specimens, outputs, strict=True)}
+
+    def _examine(self, device: Device, specimens: Sequence[Specimen]) -> list[bool]:
+        tokens, (graph, outputs) = self._tokens, build_probe(specimens)
+        fresh = [specimen for specimen in specimens if specimen not in self._exact]
+        self._run_on_cpu([specimen for specimen in fresh if specimen.has_history], len(tokens))
+        self._run_on_cpu([specimen for specimen in fresh if not specimen.has_history], DISTINCT_TOKENS)
+        nodes = list(itertools.chain(*outputs))
+        try:
+            with closing(Runtime(graph, device, self._threads, len(tokens))) as suspect:
+                runs = [suspect.evaluate(tokens, nodes, STEPS), _decode_together(suspect, tokens, nodes)]
+        except KernelError:
+            return [len(specimens) > 1 and self._examine(device, [specimen])[0] for specimen in specimens]
+        positions = np.concatenate([np.arange(len(tokens)), np.arange(1, TOGETHER + 1)])
+        values = {index: parts for index, *parts in zip(nodes, *runs, strict=True)}
+        return [
+            all(
+                _agrees(graph.nodes[index], np.vstack(values[index]), exact[positions % len(exact)], tokens[positions])
+                for index, exact in zip(own, self._exact[specimen], strict=True)
+            )
+            for specimen, own in zip(specimens, outputs, strict=True)
+        ]
+
+
+def trusted(graph: Graph, device: Device, threads: int) -> Device:
+    """The device, told to avoid any fast kernel that gets this graph wrong. Raises if that doesn't cure it."""
+    if device.backend in ("cpu", "reference"):
+        return device
+    examiner = _Examiner(device, specimens_of(graph), threads)
+    if not (wrong := examiner.failures([])):
+        return device
+    if incurable := examiner.failures(FAST_SHADERS):
+        raise KernelError(
+            f"{device.name} computes {', '.join(incurable)} wrongly, even with its portable kernels; "
+            f"update its driver, or see `pyinfer conformance --device {device.name}`"
+        )
+    avoided = list(FAST_SHADERS)
+    for shader in FAST_SHADERS:
+        if not examiner.failures([name for name in avoided if name != shader]):
+            avoided.remove(shader)
+    message = f"{device.name} gets {wrong[0]} wrong with the fast kernel {' and '.join(avoided)}"
+    warnings.warn(f"{message}; a slower, portable kernel takes its place", stacklevel=4)
+    return replace(device, avoided=tuple(avoided))
