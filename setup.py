@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import platform
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,8 +22,14 @@ FLAGS = ["-std=c11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvi
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 X86_TIERS = {
     "tier_avx2.c": AVX2,
+    "tier_avxvnni.c": [*AVX2, "-mavxvnni"],
     "tier_avx512.c": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"],
 }
+ARM_TIERS = {"tier_neon.c": ["-march=armv8.2-a+dotprod"], "tier_i8mm.c": ["-march=armv8.2-a+dotprod+i8mm"]}
+TIERS = {"x86_64": X86_TIERS, "amd64": X86_TIERS, "aarch64": ARM_TIERS, "arm64": ARM_TIERS}.get(
+    sysconfig.get_platform().rpartition("-")[2], {}
+)
+FOREIGN_TIERS = {*X86_TIERS, *ARM_TIERS} - set(TIERS)
 
 
 def write_if_changed(path: Path, text: str) -> None:
@@ -43,7 +49,7 @@ class BuildEngine(build_ext):
 
         def compile_apart(sources: list[str], extra_postargs: list[str], **options: object) -> list[str]:
             def compile_one(source: str) -> str:
-                flags = extra_postargs + X86_TIERS.get(Path(source).name, [])
+                flags = extra_postargs + TIERS.get(Path(source).name, [])
                 return str(compile_together([source], extra_postargs=flags, **options)[0])
 
             with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -53,10 +59,9 @@ class BuildEngine(build_ext):
         super().build_extension(ext)
 
 
-is_x86 = platform.machine().lower() in ("x86_64", "amd64")
 engine = Extension(
     "pyinfer._engine",
-    sources=[str(path) for path in sorted(Path("csrc").rglob("*.c")) if is_x86 or path.name not in X86_TIERS],
+    sources=[str(path) for path in sorted(Path("csrc").rglob("*.c")) if path.name not in FOREIGN_TIERS],
     depends=[str(path) for path in [*Path("csrc").rglob("*.h"), *Path("shaders").rglob("*.*")]],
     include_dirs=["csrc", "shaders", "build/generated", numpy.get_include()],
     define_macros=[("_GNU_SOURCE", "1"), ("Py_LIMITED_API", "0x030B0000")],

@@ -95,7 +95,8 @@ static int next_rows(const pi_sequence *sequence, int room) {
 
 static void begin_step(pi_step *step) { step->row_count = step->run_count = step->kept_count = step->page_count = 0; }
 
-/* Adds the sequence's next `count` waiting tokens to the step, and keeps the last `kept` of those rows. */
+/* Adds the sequence's next `count` tokens to the step, and keeps the last `kept` of those rows. Its draft comes after
+ * the tokens that are waiting. */
 static bool add_rows(pi_engine *engine, pi_sequence *sequence, int count, int kept, pi_call *call) {
     pi_step *step = &engine->step;
     if (!pi_sequence_grow(sequence, &engine->pages, count, call) ||
@@ -105,7 +106,9 @@ static bool add_rows(pi_engine *engine, pi_sequence *sequence, int count, int ke
     step->runs[step->run_count++] = (pi_run){step->row_count, count};
     for (int i = 0; i < count; i++) {
         int row = step->row_count++, position = sequence->cached + i;
-        step->rows[row] = (pi_row){sequence->tokens[position], position, sequence->id, step->page_count};
+        int32_t token =
+            i < waiting(sequence) ? sequence->tokens[position] : sequence->draft.tokens[i - waiting(sequence)];
+        step->rows[row] = (pi_row){token, position, sequence->id, step->page_count};
         pi_graph_rotations(&engine->graph, position, step->rotations + (size_t)row * engine->graph.rotation_width);
         if (i >= count - kept) step->kept[step->kept_count++] = row;
     }
@@ -168,24 +171,49 @@ static bool extend(pi_engine *engine, const pi_batch *batch, pi_sequence *sequen
     return true;
 }
 
-/* Earlier sequences come first, so later ones take cache memory only when there is room for them in a step. */
+/* How many guessed tokens the step can check. A recurrent state couldn't forget the wrong ones. */
+static int draft_rows(const pi_engine *engine, pi_sequence *sequence) {
+    if (waiting(sequence) != 1 || engine->watch || engine->graph.uses_pages[PI_PAGE_STATE]) return 0;
+    pi_draft_look_up(&sequence->draft, sequence->tokens, sequence->token_count);
+    return PI_MIN(sequence->draft.count, PI_MIN(sequence->tokens_left - 1, engine->context - sequence->token_count));
+}
+
+/* Samples from the sequence's kept rows for as long as they follow from the tokens that are sampled. */
+static bool take_rows(pi_engine *engine, const pi_batch *batch, pi_sequence *sequence, int kept_row, int guessed,
+                      pi_call *call) {
+    int accepted = 0;
+    while (extend(engine, batch, sequence, kept_row + accepted, call) && sequence->stop == PI_RUNNING &&
+           accepted < guessed && sequence->tokens[sequence->token_count - 1] == sequence->draft.tokens[accepted]) {
+        sequence->cached++;
+        accepted++;
+    }
+    pi_draft_settle(&sequence->draft, guessed, accepted);
+    return call->status == PI_OK;
+}
+
+static bool has_work(const pi_sequence *sequence) { return sequence->stop == PI_RUNNING && waiting(sequence); }
+
+/* Earlier sequences come first, so later ones take cache memory only when there is room for them in a step.
+ * Drafts pay only while the step waits on memory, so only a sequence that is alone has them. */
 static bool generate_step(pi_engine *engine, const pi_batch *batch, pi_call *call) {
     pi_step *step = &engine->step;
     pi_sequence *members[PI_MAX_KEPT_ROWS];
-    int member_count = 0, most_rows = engine->program->plan->max_rows;
+    int member_count = 0, most_rows = engine->program->plan->max_rows, running = 0, guessed = 0;
     int most_members = PI_MIN(engine->program->plan->max_kept_rows, PI_MAX_KEPT_ROWS);
+    for (int i = 0; i < batch->count; i++) running += has_work(batch->sequences[i]);
     begin_step(step);
     for (int i = 0; i < batch->count && member_count < most_members && step->row_count < most_rows; i++) {
         pi_sequence *sequence = batch->sequences[i];
-        if (sequence->stop != PI_RUNNING || !waiting(sequence)) continue;
+        if (!has_work(sequence)) continue;
+        if (running == 1) guessed = draft_rows(engine, sequence);
         int count = next_rows(sequence, most_rows - step->row_count);
-        if (!add_rows(engine, sequence, count, count == waiting(sequence), call)) return false;
+        if (!add_rows(engine, sequence, count + guessed, (count == waiting(sequence)) + guessed, call)) return false;
         members[member_count++] = sequence;
     }
     if (member_count == 0 || !run_step(engine, call)) return false;
     for (int i = 0, kept_row = 0; i < member_count; i++) {
-        members[i]->cached += step->runs[i].count;
-        if (!waiting(members[i]) && !extend(engine, batch, members[i], kept_row++, call)) return false;
+        members[i]->cached += step->runs[i].count - guessed;
+        if (!waiting(members[i]) && !take_rows(engine, batch, members[i], kept_row++, guessed, call)) return false;
     }
     return true;
 }

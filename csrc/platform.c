@@ -3,12 +3,19 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <sched.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #define HUGE_PAGE ((size_t)2 << 20)
 
@@ -60,6 +67,25 @@ void pi_drop_file_pages(const uint8_t *data, size_t size) {
     madvise((void *)(data - before), size + before, MADV_DONTNEED);
 }
 
+bool pi_processor_has(pi_instruction_set set) {
+#if defined(__x86_64__)
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return false; /* all such have F16C */
+    unsigned features, other; /* not every compiler has a name for AVX-VNNI */
+    if (set == PI_AVX_VNNI) return __get_cpuid_count(7, 1, &features, &other, &other, &other) && features & 1U << 4;
+    return set == PI_AVX2 ||
+           (set == PI_AVX512_VNNI && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"));
+#elif defined(__aarch64__) && defined(__APPLE__)
+    int has = 0;
+    const char *name = set == PI_NEON_I8MM ? "hw.optional.arm.FEAT_I8MM" : "hw.optional.arm.FEAT_DotProd";
+    return set >= PI_NEON_DOT && sysctlbyname(name, &has, &(size_t){sizeof has}, NULL, 0) == 0 && has;
+#elif defined(__aarch64__) && defined(__linux__)
+    return set == PI_NEON_I8MM ? getauxval(AT_HWCAP2) >> 13 & 1 : set == PI_NEON_DOT && getauxval(AT_HWCAP) >> 20 & 1;
+#else
+    return false;
+#endif
+}
+
 double pi_seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -67,8 +93,6 @@ double pi_seconds(void) {
 }
 
 long pi_process_id(void) { return getpid(); }
-
-void pi_yield(void) { sched_yield(); }
 
 void pi_nap(void) { nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL); }
 

@@ -7,8 +7,10 @@
 
 #include "platform.h"
 
-#define SPINS_BEFORE_YIELD 400
-#define SECONDS_BEFORE_SLEEP 0.001 /* bridges the gap between two tokens */
+/* How long a thread spins before it sleeps. At a barrier, a longer wait means that another thread has lost its core,
+ * and needs this one. Between runs, it bridges the gap from one token to the next. */
+#define BARRIER_SECONDS 0.0001
+#define IDLE_SECONDS 0.001
 
 typedef struct {
     atomic_uint value;
@@ -21,7 +23,7 @@ typedef struct {
 } member;
 
 struct pi_pool {
-    counter next_task, arrived, barriers_passed, runs;
+    counter next_task, arrived, barriers_passed, runs, sleepers;
     int threads, started;
     long process;                                         /* in which the threads were started, or 0 */
     void (*work)(void *context, const pi_worker *worker); /* NULL tells the threads to end */
@@ -31,23 +33,42 @@ struct pi_pool {
     member members[];
 };
 
-static void relax(unsigned spins) {
-    if (spins >= SPINS_BEFORE_YIELD) pi_yield(); /* the thread that we wait for may need this core */
+static void await_change(pi_pool *pool, const counter *watched, unsigned seen, double seconds) {
+    double deadline = 0;
+    for (unsigned spins = 1; atomic_load(&watched->value) == seen; spins++) {
 #ifdef __x86_64__
-    __builtin_ia32_pause();
+        __builtin_ia32_pause();
 #endif
+        if (spins % 32) continue;
+        double now = pi_seconds();
+        if (deadline == 0) deadline = now + seconds;
+        if (now < deadline) continue;
+        pthread_mutex_lock(&pool->mutex);
+        atomic_fetch_add(&pool->sleepers.value, 1);
+        while (atomic_load(&watched->value) == seen) pthread_cond_wait(&pool->wake, &pool->mutex);
+        atomic_fetch_sub(&pool->sleepers.value, 1);
+        pthread_mutex_unlock(&pool->mutex);
+    }
+}
+
+static void advance(pi_pool *pool, counter *watched) {
+    atomic_fetch_add(&watched->value, 1);
+    if (!atomic_load(&pool->sleepers.value)) return;
+    pthread_mutex_lock(&pool->mutex);
+    pthread_cond_broadcast(&pool->wake);
+    pthread_mutex_unlock(&pool->mutex);
 }
 
 void pi_barrier(const pi_worker *worker) {
     pi_pool *pool = worker->pool;
     unsigned passed = atomic_load(&pool->barriers_passed.value);
     if (atomic_fetch_add(&pool->arrived.value, 1) + 1 < (unsigned)pool->threads) {
-        for (unsigned spins = 0; atomic_load(&pool->barriers_passed.value) == passed; spins++) relax(spins);
+        await_change(pool, &pool->barriers_passed, passed, BARRIER_SECONDS);
         return;
     }
     atomic_store_explicit(&pool->arrived.value, 0, memory_order_relaxed);
     atomic_store_explicit(&pool->next_task.value, 0, memory_order_relaxed);
-    atomic_store_explicit(&pool->barriers_passed.value, passed + 1, memory_order_release);
+    advance(pool, &pool->barriers_passed);
 }
 
 bool pi_claim(const pi_worker *worker, int total, pi_range *range) {
@@ -63,22 +84,11 @@ bool pi_claim(const pi_worker *worker, int total, pi_range *range) {
     return false;
 }
 
-static void await_run(pi_pool *pool, unsigned done) {
-    double deadline = pi_seconds() + SECONDS_BEFORE_SLEEP;
-    for (unsigned spins = 0; pi_seconds() < deadline; spins++) {
-        if (atomic_load(&pool->runs.value) != done) return;
-        relax(spins);
-    }
-    pthread_mutex_lock(&pool->mutex);
-    while (atomic_load(&pool->runs.value) == done) pthread_cond_wait(&pool->wake, &pool->mutex);
-    pthread_mutex_unlock(&pool->mutex);
-}
-
 static void *serve(void *argument) {
     const pi_worker *worker = argument;
     pi_pool *pool = worker->pool;
     for (unsigned done = 0;; done++) {
-        await_run(pool, done);
+        await_change(pool, &pool->runs, done, IDLE_SECONDS);
         if (!pool->work) return NULL;
         pool->work(pool->context, worker);
         pi_barrier(worker);
@@ -88,10 +98,7 @@ static void *serve(void *argument) {
 static void announce(pi_pool *pool, void (*work)(void *, const pi_worker *), void *context) {
     pool->work = work;
     pool->context = context;
-    pthread_mutex_lock(&pool->mutex);
-    atomic_fetch_add(&pool->runs.value, 1);
-    pthread_cond_broadcast(&pool->wake);
-    pthread_mutex_unlock(&pool->mutex);
+    advance(pool, &pool->runs);
 }
 
 static void stop_threads(pi_pool *pool) {

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #include "backend.h"
+#include "draft.h"
 #include "sampler.h"
 
 typedef enum { PI_RUNNING, PI_STOP_EOS, PI_STOP_LENGTH, PI_STOP_CONTEXT, PI_STOP_NOT_FINITE } pi_stop;
@@ -17,6 +18,7 @@ typedef struct {
     int page_count, page_capacity;
     /* For pi_generate: */
     pi_sampler sampler;
+    pi_draft draft;
     int tokens_left;
     bool ignore_eos, wants_logprobs;
     float *logprobs; /* for each generated token, under the model's own distribution */

@@ -100,6 +100,7 @@ class Sequence:
         seed: int,
         ignore_eos: bool,
         logprobs: bool,
+        looks_up: bool,
         /,
     ) -> None: ...
     def tokens(self, start: int, /) -> NDArray[np.int32]: ...
@@ -107,3 +108,6 @@ class Sequence:
     def truncate(self, length: int, /) -> None: ...
     def resume(self) -> None:
         """Lets a sequence that stopped at a full context generate again, with its sampler as it was."""
+
+    def suggest(self, tokens: NDArray[np.int32], /) -> None:
+        """Gives the next step a draft to check."""

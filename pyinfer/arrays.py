@@ -27,3 +27,9 @@ def as_ids(tokens: IdsLike, vocabulary: int) -> Ids:
     if outside.size:
         raise InputError(f"token id {outside[0]} is out of range: the vocabulary has {vocabulary} tokens")
     return np.array(ids, np.int32)
+
+
+def common_prefix(first: Ids, second: Ids) -> int:
+    """Its length."""
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())

@@ -7,15 +7,19 @@ import numbers
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 
 from .arrays import Floats, Ids
+from .drafting import Drafter
 from .errors import InputError
 from .runtime import Runtime
 from .text.stream import TextStream
 from .text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from .model import Model
 
 TURN_SECONDS = 0.25  # for which one caller keeps the engine while others wait
 BATCH = 256  # jobs handed to the engine at once; it starts each when there is room
@@ -34,6 +38,7 @@ class Options(TypedDict, total=False):
     ignore_eos: bool
     logprobs: bool
     keep_first: int | None
+    draft: bool | Model | None
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class Settings:
     ignore_eos: bool = False
     logprobs: bool = False
     keep_first: int | None = None
+    draft: bool | Model | None = None
 
     def __post_init__(self) -> None:
         limits = [
@@ -64,6 +70,8 @@ class Settings:
             if not (isinstance(value, kind) and math.isfinite(value) and 0 <= float(value) <= highest):
                 noun = "a whole number" if kind is numbers.Integral else "a finite number"
                 raise InputError(f"{name} must be {noun} from 0 to {highest}, not {value!r}")
+        if not (isinstance(self.draft, bool | None) or hasattr(self.draft, "_runtime")):
+            raise InputError(f"draft must be True, False, None or a loaded model, not {self.draft!r}")
         if not isinstance(self.stop_strings, Sequence) or not all(
             isinstance(text, str) and text for text in self.stop_strings
         ):
@@ -103,7 +111,10 @@ class Job:
         self._text = TextStream(tokenizer, settings.stop_strings)
         seed = secrets.randbits(64) if settings.seed is None else int(settings.seed) + number
         sampling = (settings.temperature, settings.top_k, settings.top_p, settings.min_p, seed)
-        runtime.configure(self.sequence, settings.max_tokens, *sampling, settings.ignore_eos, settings.logprobs)
+        draft = runtime.device.backend == "cpu" if settings.draft is None else settings.draft
+        self.drafter = None if isinstance(draft, bool) else Drafter(draft, tokenizer)
+        switches = (settings.ignore_eos, settings.logprobs, draft is True)
+        runtime.configure(self.sequence, settings.max_tokens, *sampling, *switches)
 
     def take(self, tokens: Ids, stop: str | None) -> str:
         """Adds the engine's new tokens to the output, and returns the text that they settle."""
@@ -132,7 +143,11 @@ def run(
             active += joining
             started += len(joining)
             starts = [job.known for job in active]
-            fresh = runtime.generate([job.sequence for job in active], starts, eos, 0 if stepwise else TURN_SECONDS)
+            drafter = active[0].drafter if len(active) == 1 else None
+            if drafter and active[0].decoding:
+                runtime.suggest(active[0].sequence, drafter.guess(runtime.tokens(active[0].sequence)))
+            seconds = 0 if stepwise or drafter else TURN_SECONDS
+            fresh = runtime.generate([job.sequence for job in active], starts, eos, seconds)
             for job, tokens in zip(active, fresh, strict=True):
                 stop = job.sequence.stop
                 if stop == "not finite":

@@ -126,11 +126,14 @@ class Runtime:
         """Frees what Python holds for a sequence that is done with. The engine frees its own part unasked."""
         self._interpreter.caches.pop(sequence_id, None)
 
+    def truncate(self, sequence: _engine.Sequence, length: int) -> None:
+        with self._lock:
+            sequence.truncate(length)
+
     def release(self, sequence: _engine.Sequence) -> None:
         """Empties a sequence now, without waiting for the last reference to it to go."""
         self.forget(sequence.id)
-        with self._lock:
-            sequence.truncate(0)
+        self.truncate(sequence, 0)
 
     @contextmanager
     def _extending(self, sequence: _engine.Sequence | None) -> Iterator[_engine.Sequence]:
@@ -177,6 +180,10 @@ class Runtime:
             sequence.truncate(keep_first)
             sequence.enqueue(newest)
             sequence.resume()
+
+    def suggest(self, sequence: _engine.Sequence, tokens: Ids) -> None:
+        with self._lock:
+            sequence.suggest(tokens)
 
     def tokens(self, sequence: _engine.Sequence) -> Ids:
         with self._lock:

@@ -113,7 +113,9 @@ def test_a_wrong_fast_kernel_is_replaced(on_driver, small, shader):
 
 def babbling(path):
     skip_the_trust_check()
-    return on_a_wrong_driver(path, ["matvec_dot"])[2]
+    with contextlib.suppress(pyinfer.NumericalError):
+        return on_a_wrong_driver(path, ["matvec_dot"])[2]
+    return np.inf
 
 
 @pytest.mark.thorough

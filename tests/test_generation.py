@@ -160,3 +160,27 @@ def test_a_stop_string_over_several_tokens(model):
 def test_a_bad_option_is_named(model, option):
     with pytest.raises(pyinfer.InputError, match=next(iter(option))):
         model.generate([9], **option)
+
+
+@pytest.mark.parametrize("like", ["llama-3.2-1b", "gemma-2-9b", "gpt-oss-20b", "qwen3.5-4b"])
+@pytest.mark.parametrize("temperature", [0, 0.2])
+def test_drafts_change_no_token(forged, like, temperature):
+    model, prompt = pyinfer.load(forged(like=like), "cpu", context=290), [*some_tokens(9)] * 4
+    options = {"temperature": temperature, "seed": 1, "ignore_eos": True, "logprobs": True, "keep_first": 3}
+    plain = model.generate(prompt, 300, draft=False, **options)
+    for draft in (True, model, pyinfer.load(forged(layers=1), "cpu")):
+        drafted = model.generate(prompt, 300, draft=draft, **options)
+        np.testing.assert_array_equal(drafted.tokens, plain.tokens)
+        np.testing.assert_array_equal(drafted.logprobs, plain.logprobs)
+
+
+def test_drafts_give_several_tokens_in_a_step(each_device, forged):
+    model = pyinfer.load(forged(like="llama-3.2-1b", gains={"token_embd": 30.0}), each_device)  # it repeats itself
+    pieces = {draft: list(model.stream([300], 24, temperature=0, draft=draft)) for draft in (False, True, model)}
+    assert len({"".join(each) for each in pieces.values()}) == 1
+    assert max(len(pieces[True]), len(pieces[model])) < 12 < len(pieces[False])
+
+
+def test_a_draft_model_needs_the_same_vocabulary(model, real_model):
+    with pytest.raises(pyinfer.InputError, match="another vocabulary"):
+        model.generate([1], draft=real_model)

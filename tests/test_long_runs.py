@@ -51,15 +51,17 @@ def test_chat_forgets_whole_turns_and_says_so(command, forged, tmp_path):
 
 def test_ten_turns_on_experts_with_a_window(each_backend, forged, tmp_path):
     path = rewrite(forged(like="gpt-oss-20b"), tmp_path / "chat.gguf", {"tokenizer.chat_template": TEMPLATE})
-    messages, judge = [], pyinfer.load(path, "reference")
+    messages, errors, judge = [], [], pyinfer.load(path, "reference")
     with pyinfer.load(path, each_backend) as model:
         for turn in range(10):
             messages.append({"role": "user", "content": "?" * (1 + 3 * turn)})  # a repeated token routes lopsidedly
             with model.watch("logits") as steps:
                 reply = model.chat(messages, 5, seed=turn, ignore_eos=True)
             exact = judge.logits([*model.chat_tokens(messages), *reply.tokens[:-1]])[-5:]
-            assert median_error(np.vstack([step["logits"] for step in steps]), exact) < LIMIT
+            errors.append(row_errors(np.vstack([step["logits"] for step in steps]), exact))
             messages.append({"role": "assistant", "content": reply.text})
+    assert np.median(errors) < LIMIT
+    assert np.median(errors, axis=1).max() < 2 * LIMIT  # five rows give a rough median
 
 
 @pytest.mark.thorough

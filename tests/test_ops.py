@@ -43,10 +43,16 @@ def test_every_half_converts():
     np.testing.assert_array_equal(pyinfer.dequantize(halves.view(np.uint8), "F16"), halves.view(np.float16))
 
 
-@pytest.mark.parametrize("type", FLOAT_TYPES)
-def test_the_cpu_multiplies_floats_in_float32(each_cpu_tier, type):
+@pytest.mark.parametrize(("type", "limit"), [("F32", FLOAT32_ERROR), ("F16", 2.0**-12), ("BF16", 2.0**-12)])
+def test_the_cpu_loses_less_than_rounding_to_halves_would(each_cpu_tier, type, limit):
     matrix = random_matrix(type, 203, 173)
-    assert worst_error("cpu", "linear", normal(67, 173), matrix, weight_type=type) < FLOAT32_ERROR
+    assert worst_error("cpu", "linear", normal(67, 173), matrix, weight_type=type) < limit
+
+
+def test_sums_of_16_bit_products_do_not_overflow(each_cpu_tier):
+    x = np.vstack([np.ones(384), -np.ones(384), np.eye(384)[5], np.sign(normal(384))])
+    result = pyinfer.run_op("linear", x, pyinfer.quantize(x, "F16"), weight_type="F16")
+    np.testing.assert_allclose(result, x @ x.T, rtol=1e-3, atol=0.01)
 
 
 @pytest.mark.parametrize("type", ["Q4_0", "Q5_0", "Q8_0"])

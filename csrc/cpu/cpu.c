@@ -12,6 +12,7 @@ typedef struct {
     pi_device base;
     const pi_cpu_tier *tier;
     pi_pool *pool;
+    int threads;
     const pi_graph *graph;
     pi_mapping weights;
     pi_cpu_matrix *matrices; /* for each tensor; empty unless a linear uses it */
@@ -31,14 +32,15 @@ typedef struct {
 } cpu_page;
 
 static const pi_cpu_tier *supported_tier(int index) {
-    const pi_cpu_tier *tiers[3];
+    const pi_cpu_tier *tiers[4];
     int count = 0;
-#ifdef __x86_64__
-    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); /* all such processors have F16C */
-    if (avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
-        tiers[count++] = &pi_cpu_avx512;
-    if (avx2) tiers[count++] = &pi_cpu_avx2;
+#if defined(__x86_64__)
+    if (pi_processor_has(PI_AVX512_VNNI)) tiers[count++] = &pi_cpu_avx512;
+    if (pi_processor_has(PI_AVX_VNNI)) tiers[count++] = &pi_cpu_avxvnni;
+    if (pi_processor_has(PI_AVX2)) tiers[count++] = &pi_cpu_avx2;
+#elif defined(__aarch64__)
+    if (pi_processor_has(PI_NEON_I8MM)) tiers[count++] = &pi_cpu_i8mm;
+    if (pi_processor_has(PI_NEON_DOT)) tiers[count++] = &pi_cpu_neon;
 #endif
     tiers[count++] = &pi_cpu_plain;
     return index < count ? tiers[index] : NULL;
@@ -49,14 +51,15 @@ const char *pi_cpu_tier_name(int index) { return supported_tier(index) ? support
 typedef struct {
     const pi_tensor *tensor;
     pi_cpu_matrix matrix;
-    int panel_rows, first_panel, panel_count;
+    const pi_cpu_tier *tier;
+    int first_panel, panel_count;
 } packing;
 
 static void pack_panels(void *context, const pi_worker *worker) {
     const packing *job = context;
     PI_FOR_EACH_TASK (i, worker, job->panel_count) {
         int panel = job->first_panel + i;
-        pi_cpu_pack_panel(job->tensor, pi_find_band(job->tensor, job->panel_rows, panel), job->panel_rows,
+        pi_cpu_pack_panel(job->tensor, pi_find_band(job->tensor, job->tier->panel_rows, panel), job->tier,
                           job->matrix.panels + (size_t)panel * job->matrix.panel_bytes);
     }
 }
@@ -76,13 +79,14 @@ static bool pack_weights(cpu_device *cpu, pi_call *call) {
     if (!pi_map_memory(total, true, &cpu->weights, call)) return false;
     for (int t = 0; t < cpu->graph->tensor_count; done += matrix_bytes(cpu, t++)) {
         cpu->matrices[t].panels = cpu->weights.data + done;
-        packing job = {&cpu->graph->tensors[t], cpu->matrices[t], cpu->tier->panel_rows, 0, 0};
+        packing job = {&cpu->graph->tensors[t], cpu->matrices[t], cpu->tier, 0, 0};
         for (; job.first_panel < panel_count(cpu, t); job.first_panel += PANELS_AT_ONCE) {
             job.panel_count = PI_MIN(PANELS_AT_ONCE, panel_count(cpu, t) - job.first_panel);
             if (!pi_keep_going(call, (double)done / (double)total) || !pi_pool_run(cpu->pool, pack_panels, &job, call))
                 return false;
-            int first_row = pi_find_band(job.tensor, job.panel_rows, job.first_panel).first_row;
-            pi_drop_rows(job.tensor, first_row, PI_MIN(job.panel_count * job.panel_rows, job.tensor->rows - first_row));
+            int first_row = pi_find_band(job.tensor, cpu->tier->panel_rows, job.first_panel).first_row;
+            pi_drop_rows(job.tensor, first_row,
+                         PI_MIN(job.panel_count * cpu->tier->panel_rows, job.tensor->rows - first_row));
         }
     }
     return true;
@@ -101,8 +105,7 @@ static bool load(pi_device *device, const pi_graph *graph, pi_call *call) {
     pi_lay_out_pages(graph, head_bytes, device, cpu->cache_offsets, cpu->page_bytes);
     for (const pi_node *node = graph->nodes; node < graph->nodes + graph->node_count; node++)
         if (pi_multiplies(node->op) && node->part == device->part)
-            cpu->matrices[node->weight - graph->tensors].panel_bytes =
-                pi_cpu_panel_bytes(node->weight, cpu->tier->panel_rows);
+            cpu->matrices[node->weight - graph->tensors] = pi_cpu_describe_matrix(node->weight, cpu->tier);
     return pack_weights(cpu, call);
 }
 
@@ -142,16 +145,16 @@ static void resolve_task(const cpu_device *cpu, const cpu_program *program, cons
 static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call) {
     cpu_program *program = pi_alloc(1, sizeof *program + (size_t)plan->stage_count * sizeof(pi_cpu_task), call);
     if (!program) return NULL;
-    size_t float_bytes = 0, group_bytes = 0,
+    size_t form_bytes = 0,
            order_bytes = ((size_t)plan->max_rows * PI_MAX_CHOSEN + PI_MAX_EXPERTS + 1) * sizeof(int32_t);
     for (const pi_stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++) {
         if (!pi_multiplies(stage->op) || stage->part != device->part) continue;
-        size_t slots = (size_t)plan->max_rows * (size_t)pi_slots(stage);
-        float_bytes = PI_MAX(float_bytes, slots * pi_cpu_float_stride(stage->node->weight->columns) * sizeof(float));
-        group_bytes =
-            PI_MAX(group_bytes, slots * pi_cpu_group_stride(stage->node->weight->columns) * sizeof(pi_cpu_group));
+        size_t slots = (size_t)PI_MAX(plan->max_rows * pi_slots(stage), ((cpu_device *)device)->threads);
+        for (pi_cpu_form form = 0; form < PI_FORMS; form++)
+            form_bytes =
+                PI_MAX(form_bytes, PI_ROUND_UP(slots * pi_cpu_row_bytes(form, stage->node->weight->columns), 64));
     }
-    bool mapped = pi_map_memory(float_bytes + group_bytes + order_bytes, true, &program->prepared, call);
+    bool mapped = pi_map_memory(PI_FORMS * form_bytes + order_bytes, true, &program->prepared, call);
     for (int i = 0; mapped && i < PI_ARENA_COUNT; i++)
         mapped = pi_map_memory(plan->arena_floats[i] * sizeof(float), true, &program->arenas[i], call);
     if (!mapped) {
@@ -161,9 +164,9 @@ static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call
     program->base = (pi_program){plan, (float *)program->arenas[PI_EXPORTED].data};
     for (int s = 0; s < plan->stage_count; s++) {
         resolve_task((cpu_device *)device, program, &plan->stages[s], &program->tasks[s]);
-        program->tasks[s].floats = (float *)program->prepared.data;
-        program->tasks[s].groups = (pi_cpu_group *)(program->prepared.data + float_bytes);
-        program->tasks[s].expert_starts = (int32_t *)(program->prepared.data + float_bytes + group_bytes);
+        for (pi_cpu_form form = 0; form < PI_FORMS; form++)
+            program->tasks[s].prepared[form] = program->prepared.data + form * form_bytes;
+        program->tasks[s].expert_starts = (int32_t *)(program->prepared.data + PI_FORMS * form_bytes);
         program->tasks[s].order = program->tasks[s].expert_starts + PI_MAX_EXPERTS + 1;
     }
     return &program->base;
@@ -224,7 +227,8 @@ pi_device *pi_cpu_open(const char *tier, int threads, pi_call *call) {
     }
     cpu_device *cpu = pi_alloc(1, sizeof *cpu, call);
     if (!cpu) return NULL;
-    *cpu = (cpu_device){.base = {&backend}, .tier = supported_tier(index), .pool = pi_pool_create(threads, call)};
+    *cpu = (cpu_device){
+        .base = {&backend}, .tier = supported_tier(index), .pool = pi_pool_create(threads, call), .threads = threads};
     if (cpu->pool) return &cpu->base;
     free(cpu);
     return NULL;

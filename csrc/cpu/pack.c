@@ -1,13 +1,21 @@
-/* Repacks weights, without loss, into the panels that tier.h describes. */
+/* Repacks weights into the panels that tier.h describes. */
 #include "tier.h"
 
 static int block_groups(int family) { return family & PI_NESTED ? PI_NESTED_BLOCK / PI_GROUP : 1; }
 
-size_t pi_cpu_panel_bytes(const pi_tensor *tensor, int panel_rows) {
-    int family = tensor->format->family, groups = tensor->columns / PI_GROUP;
-    if (family & PI_FLOAT) return pi_row_bytes(tensor) * (size_t)panel_rows;
-    int group_bytes = PI_INNER_BYTES(family) + 4 * (family & PI_BITS);
-    return (size_t)(groups / block_groups(family) * PI_OUTER_BYTES(family) + groups * group_bytes) * (size_t)panel_rows;
+static int family_in(const pi_cpu_tier *tier, const pi_tensor *tensor) {
+    int family = tensor->format->family;
+    return tier->pack_shorts && (family == PI_F16 || family == PI_BF16) ? PI_SHORTS : family;
+}
+
+pi_cpu_matrix pi_cpu_describe_matrix(const pi_tensor *tensor, const pi_cpu_tier *tier) {
+    int family = family_in(tier, tensor), groups = PI_CEIL_DIV(tensor->columns, PI_GROUP);
+    int scale_bytes = family == PI_SHORTS
+                          ? PI_CEIL_DIV(tensor->columns, PI_SHORTS_BLOCK) * (int)sizeof(float)
+                          : groups / block_groups(family) * PI_OUTER_BYTES(family) + groups * PI_INNER_BYTES(family);
+    size_t row_bytes =
+        family & PI_FLOAT ? pi_row_bytes(tensor) : (size_t)(scale_bytes + groups * 4 * (family & PI_BITS));
+    return (pi_cpu_matrix){NULL, row_bytes * (size_t)tier->panel_rows, family};
 }
 
 /* Inlined with a constant `size`. It goes a few cache lines of each row at a time. */
@@ -41,9 +49,12 @@ static uint8_t *pack_block(const pi_format *format, const uint8_t *source, size_
     return out;
 }
 
-void pi_cpu_pack_panel(const pi_tensor *tensor, pi_band band, int panel_rows, uint8_t *panel) {
+void pi_cpu_pack_panel(const pi_tensor *tensor, pi_band band, const pi_cpu_tier *tier, uint8_t *panel) {
     const pi_format *format = tensor->format;
-    if (format->family == PI_F32) {
+    int panel_rows = tier->panel_rows;
+    if (family_in(tier, tensor) == PI_SHORTS) {
+        tier->pack_shorts(tensor, band, panel);
+    } else if (format->family == PI_F32) {
         pack_floats(tensor, band, (size_t)panel_rows, 4, panel);
     } else if (format->family & PI_FLOAT) {
         pack_floats(tensor, band, (size_t)panel_rows, 2, panel);

@@ -9,17 +9,37 @@ typedef struct {
     int8_t codes[PI_GROUP];
     float scale; /* NaN if any activation was not finite */
     float sum;   /* of the codes */
-    int32_t negated_half_sums[2];
+    int32_t negated_half_sums[2], negated_sum;
 } pi_cpu_group;
+
+/* Weights of 16 bits are held as scaled integers, where a tier multiplies those faster than floats. A block of them,
+ * or of the activations that they meet, is scaled to a length just under 2^15. So no sum can overflow, and rounding
+ * costs a block 1e-4 of its length: less than a half has lost already. */
+enum { PI_SHORTS = 16 };
+#define PI_SHORTS_BLOCK 128
+
+typedef struct {
+    int16_t codes[PI_SHORTS_BLOCK];
+    float scale; /* NaN if any value was not finite */
+} pi_cpu_shorts;
+
+/* How a matrix takes its input. */
+typedef enum { PI_AS_FLOATS, PI_AS_GROUPS, PI_AS_SHORTS, PI_FORMS } pi_cpu_form;
+
+static inline pi_cpu_form pi_cpu_form_for(int family) {
+    return family == PI_SHORTS ? PI_AS_SHORTS : family & PI_FLOAT ? PI_AS_FLOATS : PI_AS_GROUPS;
+}
 
 /* A matrix in panels of pi_cpu_tier.panel_rows rows, interleaved so that a vector lane is a row:
  *   floats: [column][row]
+ *   shorts: for each block: scales[row], then [pair of columns][row]; columns are padded to whole groups
  *   codes:  for each block: scales[row], minimums[row], as far as PI_OUTER_BYTES goes;
  *           then for each of its groups: inner[PI_INNER_BYTES][row], words[bits][row]
  * Each expert's matrix starts a new panel. */
 typedef struct {
     uint8_t *panels;
     size_t panel_bytes;
+    int family;
 } pi_cpu_matrix;
 
 typedef struct {
@@ -40,8 +60,11 @@ static inline pi_cpu_head_layout pi_cpu_lay_out_head(int head_dim, int panel_row
 }
 
 /* Rows of prepared activations are padded, so that they don't all fall into the same cache sets. */
-static inline size_t pi_cpu_float_stride(int columns) { return (size_t)PI_ROUND_UP(columns, 16) + 16; }
-static inline size_t pi_cpu_group_stride(int columns) { return (size_t)columns / PI_GROUP + 1; }
+static inline size_t pi_cpu_row_bytes(pi_cpu_form form, int columns) {
+    if (form == PI_AS_SHORTS) return (size_t)PI_CEIL_DIV(columns, PI_SHORTS_BLOCK) * sizeof(pi_cpu_shorts);
+    return form == PI_AS_GROUPS ? ((size_t)columns / PI_GROUP + 1) * sizeof(pi_cpu_group)
+                                : ((size_t)PI_ROUND_UP(columns, 16) + 16) * sizeof(float);
+}
 
 /* A stage with its memory resolved. */
 typedef struct {
@@ -50,8 +73,7 @@ typedef struct {
     pi_cpu_matrix matrices[PI_MAX_SEGMENTS];
     size_t cache_offset; /* of this layer in a page */
     int rotation_width;
-    float *floats; /* a linear's prepared input, in the forms that its matrices take */
-    pi_cpu_group *groups;
+    uint8_t *prepared[PI_FORMS];    /* a linear's input */
     int32_t *order, *expert_starts; /* the slots sorted by expert, and where each expert's begin */
 } pi_cpu_task;
 
@@ -67,11 +89,13 @@ typedef struct {
     const char *name;
     int panel_rows;
     pi_cpu_kernel *kernels[PI_OP_COUNT];
+    void (*pack_shorts)(const pi_tensor *tensor, pi_band band, uint8_t *panel); /* NULL if it has no use for them */
 } pi_cpu_tier;
 
-extern const pi_cpu_tier pi_cpu_plain, pi_cpu_avx2, pi_cpu_avx512;
+extern const pi_cpu_tier pi_cpu_plain, pi_cpu_avx2, pi_cpu_avxvnni, pi_cpu_avx512, pi_cpu_neon, pi_cpu_i8mm;
 
-size_t pi_cpu_panel_bytes(const pi_tensor *tensor, int panel_rows);
+/* Its panels are yet to be placed. */
+pi_cpu_matrix pi_cpu_describe_matrix(const pi_tensor *tensor, const pi_cpu_tier *tier);
 
 /* `panel` must start out zeroed, which is what pads the last one. */
-void pi_cpu_pack_panel(const pi_tensor *tensor, pi_band band, int panel_rows, uint8_t *panel);
+void pi_cpu_pack_panel(const pi_tensor *tensor, pi_band band, const pi_cpu_tier *tier, uint8_t *panel);

@@ -1,24 +1,5 @@
 /* AVX2 with FMA and F16C. */
-#include <immintrin.h>
-
-#define LANES 8
-#define TILE_TOKENS 4
-#include "kernels/types.h"
-
-INLINE vf multiply_add(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE vf load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
-INLINE vi load_shorts(const void *from) { return (vi)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
-INLINE vi load_bytes(const void *from) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }
-INLINE void store_halves(void *to, vf x) { _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
-
-INLINE void store_bytes(void *to, vi x) {
-    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
-    _mm_storel_epi64(to, _mm_packs_epi16(shorts, shorts));
-}
-
-INLINE vu look_up(const int8_t *table, vu codes) {
-    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)codes);
-}
+#include "avx.h"
 
 INLINE vi widen_pairs(__m256i shorts) { return (vi)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }
 
@@ -40,6 +21,12 @@ INLINE vi dot_add(int bits, vi sum, vu codes, vi x) {
 
 INLINE vi dot_end(int bits, vi sum, vi start) { return bits <= 4 ? widen_pairs((__m256i)sum) + start : sum; }
 
+INLINE vi pairs_add(vi sum, vi a, vi b) {
+    sum += (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    __asm__("" : "+x"(sum));
+    return sum;
+}
+
 #include "kernels/all.h"
 
-const pi_cpu_tier pi_cpu_avx2 = {"avx2", PANEL_ROWS, KERNELS};
+const pi_cpu_tier pi_cpu_avx2 = TIER("avx2");

@@ -3,6 +3,8 @@
 
 #define LANES 16
 #define TILE_TOKENS 8
+#define OPEN_TOKENS 6
+#define MULTIPLIES_SHORTS
 #include "kernels/types.h"
 
 INLINE vf multiply_add(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
@@ -24,6 +26,8 @@ INLINE vi dot_add(int bits, vi sum, vu codes, vi x) {
 
 INLINE vi dot_end(int bits, vi sum, vi start) { return sum; }
 
+INLINE vi pairs_add(vi sum, vi a, vi b) { return (vi)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
+
 #include "kernels/all.h"
 
-const pi_cpu_tier pi_cpu_avx512 = {"avx512", PANEL_ROWS, KERNELS};
+const pi_cpu_tier pi_cpu_avx512 = TIER("avx512");

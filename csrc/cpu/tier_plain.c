@@ -1,6 +1,7 @@
 /* Plain C, for any processor. */
 #define LANES 4
 #define TILE_TOKENS 2
+#define OPEN_TOKENS 2
 #include "kernels/types.h"
 
 INLINE vf multiply_add(vf a, vf b, vf c) { return a * b + c; }
@@ -51,4 +52,4 @@ INLINE vi dot_end(int bits, vi sum, vi start) { return sum; }
 
 #include "kernels/all.h"
 
-const pi_cpu_tier pi_cpu_plain = {"plain", PANEL_ROWS, KERNELS};
+const pi_cpu_tier pi_cpu_plain = TIER("plain");

@@ -34,6 +34,19 @@ static PyObject *sequence_resume(PyObject *object, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+static PyObject *sequence_suggest(PyObject *object, PyObject *tokens) {
+    sequence_object *self = (sequence_object *)object;
+    const int32_t *ids = py_is_ready(self->owner) ? py_array_data(tokens, NPY_INT32, 1) : NULL;
+    if (!ids) return NULL;
+    pi_draft *draft = &self->sequence.draft;
+    int most = (int)PI_MIN(PyArray_DIM((PyArrayObject *)tokens, 0), PI_MAX_DRAFT),
+        vocabulary = self->owner->engine->graph.vocabulary;
+    for (draft->count = 0; draft->count < most && ids[draft->count] >= 0 && ids[draft->count] < vocabulary;
+         draft->count++)
+        draft->tokens[draft->count] = ids[draft->count];
+    Py_RETURN_NONE;
+}
+
 static bool has_waiting_tokens(const sequence_object *self) {
     return py_is_ready(self->owner) &&
            (self->sequence.cached < self->sequence.token_count || py_refuse("no tokens are waiting"));
@@ -64,14 +77,15 @@ static PyObject *sequence_configure(PyObject *object, PyObject *arguments) {
     pi_sequence *sequence = &self->sequence;
     pi_sampler *sampler = &sequence->sampler;
     unsigned long long seed;
-    int ignore_eos, logprobs;
+    int ignore_eos, logprobs, looks_up;
     if (!py_is_ready(self->owner) ||
-        !PyArg_ParseTuple(arguments, "ididdKpp", &sequence->tokens_left, &sampler->temperature, &sampler->top_k,
-                          &sampler->top_p, &sampler->min_p, &seed, &ignore_eos, &logprobs))
+        !PyArg_ParseTuple(arguments, "ididdKppp", &sequence->tokens_left, &sampler->temperature, &sampler->top_k,
+                          &sampler->top_p, &sampler->min_p, &seed, &ignore_eos, &logprobs, &looks_up))
         return NULL;
     sampler->random_state = seed;
     sequence->ignore_eos = ignore_eos;
     sequence->wants_logprobs = logprobs;
+    sequence->draft = (pi_draft){.looks_up = looks_up};
     sequence->stop = sequence->tokens_left > 0 ? PI_RUNNING : PI_STOP_LENGTH;
     Py_RETURN_NONE;
 }
@@ -119,6 +133,7 @@ static PyMethodDef sequence_methods[] = {
     {"enqueue", sequence_enqueue, METH_O, NULL},
     {"truncate", sequence_truncate, METH_VARARGS, NULL},
     {"resume", sequence_resume, METH_NOARGS, NULL},
+    {"suggest", sequence_suggest, METH_O, NULL},
     {"feed", sequence_feed, METH_NOARGS, NULL},
     {"evaluate", sequence_evaluate, METH_NOARGS, NULL},
     {"configure", sequence_configure, METH_VARARGS, NULL},

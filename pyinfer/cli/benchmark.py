@@ -26,6 +26,14 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--quant", help="the weight type or mix of a forged model (default: the shape's usual one)")
     parser.add_argument("--prefill", type=_counts, default="512", help="prompt lengths, 0 for none (default: 512)")
     parser.add_argument("--decode", type=_counts, default="128", help="tokens to generate, 0 for none (default: 128)")
+    parser.add_argument("--depth", type=int, default=0, help="tokens that are already in the sequence (default: 0)")
+    parser.add_argument(
+        "--sequences",
+        type=int,
+        default=1,
+        help="time only decode, of this many together; a peer is then llama-batched-bench",
+    )
+    parser.add_argument("--layers", type=int, help="of a forged model (default: the shape's own)")
     parser.add_argument("--rounds", type=int, default=3, help="timings to take the median of (default: 3)")
     parser.add_argument(
         "--peer", action="append", default=[], help='a llama-bench command to time too, such as "llama-bench -fa 0,1"'
@@ -40,7 +48,11 @@ def _row(result: Result) -> list[str]:
         if result.gigabytes_per_second
         else f"{result.teraops_per_second:,.2f} TOP/s"
     )
-    row = [f"{result.work} {result.tokens}", f"{result.tokens_per_second:,.1f}", rate]
+    row = [
+        str(Work(result.work, result.tokens, result.depth, result.sequences)),
+        f"{result.tokens_per_second:,.1f}",
+        rate,
+    ]
     for speed in result.peers.values():
         row += [f"{speed:,.1f}", f"{result.tokens_per_second / speed:.2f}x"]
     return row
@@ -48,16 +60,24 @@ def _row(result: Result) -> list[str]:
 
 def run(options: argparse.Namespace) -> None:
     """Time prefill and decode, beside other engines if given."""
-    works = [Work(name, tokens) for name in ("prefill", "decode") for tokens in getattr(options, name)]
+    together = options.sequences > 1
+    if options.depth < 0 or options.sequences < 1 or (together and (options.depth or len(options.decode) != 1)):
+        raise InputError("--sequences goes with one --decode length and no --depth, and neither may be negative")
+    names = ["decode"] if together else ["prefill", "decode"]
+    works = [
+        Work(name, tokens, options.depth, options.sequences) for name in names for tokens in getattr(options, name)
+    ]
     if not works or options.rounds < 1:
         raise InputError("there is nothing to time: give a length to --prefill or --decode, and at least one round")
-    if options.quant and options.model not in SHAPES:
-        raise InputError(f"--quant applies to a forged shape: {', '.join(SHAPES)}")
+    if (options.quant or options.layers) and options.model not in SHAPES:
+        raise InputError(f"--quant and --layers apply to a forged shape: {', '.join(SHAPES)}")
     peers = list(dict.fromkeys(options.peer))
     with tempfile.TemporaryDirectory() as folder:
         source = title = options.model
         if shape := SHAPES.get(options.model):
-            shape = dataclasses.replace(shape, quant=options.quant or shape.quant)
+            shape = dataclasses.replace(
+                shape, quant=options.quant or shape.quant, layers=max(options.layers or shape.layers, 1)
+            )
             source, title = forge(shape, Path(folder, "forged.gguf")), f"{options.model} {shape.quant} (forged)"
         with load_model(source, options) as model:
             threads = hardware.thread_count(options.threads)

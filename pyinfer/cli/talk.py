@@ -38,6 +38,7 @@ def add_commands(commands: Any) -> None:
             flag, default = f"--{name.replace('_', '-')}", getattr(Settings, name)
             parser.add_argument(flag, type=kind, default=default, help=f"{meaning} (default: {default})")
         parser.add_argument("--stop", action="append", default=[], help="text that ends the reply; may be repeated")
+        parser.add_argument("--draft", help="a small model with the same vocabulary, whose guesses speed decoding up")
     once.add_argument("prompt", nargs="?", help="(default: standard input)")
     once.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
     add_json_option(once)
@@ -46,7 +47,7 @@ def add_commands(commands: Any) -> None:
 def _sampling(options: argparse.Namespace) -> dict[str, Any]:
     sampling = {name: getattr(options, name) for name in [*SAMPLING, "stop"]}
     Settings(**sampling)  # refuses bad values before a long download
-    return sampling
+    return sampling | {"draft": options.draft and load_model(options.draft, options)}
 
 
 def _opening(options: argparse.Namespace) -> list[dict[str, str]]:

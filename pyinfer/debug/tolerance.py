@@ -1,8 +1,9 @@
 """How far a healthy kernel's result may lie from the exact one, element by element.
 
 A kernel may round a quantized matrix's input to 8 bits in groups of 32, and the operands of other matrices and of
-attention to 11 bits. What that does to a result depends on the values: one outlier coarsens its whole group. So the
-noise is predicted from the inputs and the weights at hand, and a result may be off by several times that.
+attention to 11 bits, or to 15 bits of the length of a block of 128. What that does to a result depends on the values:
+one outlier coarsens its whole group. So the noise is predicted from the inputs and the weights at hand, and a result
+may be off by several times that.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from ..weights import TYPES, Weight, dequantize
 GROUP = 32
 DEVIATIONS = 7  # which a sum of many rounding errors passes less than once in 10^11
 HALF = 2.0**-11
+SHORT, BLOCK_GROUPS = 2.0**-15, 4
 FLOAT32_ERROR = {"delta": 2e-4}  # whose state gathers the errors of all earlier tokens
 USUAL_FLOAT32_ERROR = 2e-5
 ELEMENTWISE_OPS = ("glu", "add", "scale", "slice")
@@ -73,7 +75,14 @@ def _product_noise(x: Floats, matrix: Weight, other_type: str) -> Any:
     if any(TYPES[type].block_weights > 1 for type in (matrix.type, other_type) if type in TYPES):
         rounding += GROUP / 12 * np.square(np.abs(groups).max(axis=-1) / 127)
     storing = math.hypot(weight_error(matrix.type), weight_error(other_type)) if other_type != matrix.type else 0
-    return np.sqrt(np.stack([rounding, energies * storing**2]) @ _group_powers(matrix))
+    powers = _group_powers(matrix)
+    variances = np.stack([rounding, energies * storing**2]) @ powers
+    if {matrix.type, other_type} & {"F16", "BF16"}:  # both the weights and the input are rounded
+        starts = np.arange(0, len(powers), BLOCK_GROUPS)
+        variances[0] += (
+            np.add.reduceat(energies, starts, 1) @ np.add.reduceat(powers, starts) * (2 * GROUP / 12 * SHORT**2)
+        )
+    return np.sqrt(variances)
 
 
 def _matrix_noise(node: Node, inputs: Sequence[Floats], other_type: str) -> Any:

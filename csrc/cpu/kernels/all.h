@@ -5,11 +5,13 @@
 #include "vector.h"
 #include "tile.h"
 #include "rows.h"
+#include "operands.h"
 #include "linear.h"
 #include "attention.h"
 #include "recurrent.h"
 // clang-format on
 
+#define TIER(name) {name, PANEL_ROWS, KERNELS, pack_shorts}
 #define KERNELS                                                                                                        \
     {                                                                                                                  \
         [PI_OP_EMBED] = run_on_rows, [PI_OP_NORM] = run_on_rows,        [PI_OP_LINEAR] = run_linear,                   \

@@ -97,7 +97,7 @@ static void attend_page(const pi_node *node, query_tile *tile, const uint8_t *he
     tile_row results[TILE_TOKENS];
     for (int slot = slots.begin; slot < slots.end; slot += PANEL_ROWS) {
         const uint8_t *keys = head + layout.keys + (size_t)slot * node->head_dim * sizeof(uint16_t);
-        multiply(PI_F16, tile->count, keys, node->head_dim, tile->queries, QUERY_STRIDE, results);
+        multiply(PI_F16, tile->count, keys, node->head_dim, tile->queries, sizeof *tile->queries, results);
         for (int q = 0; q < tile->count; q++) memcpy(&tile->weights[q][slot / LANES], results[q], sizeof(tile_row));
     }
     for (int q = 0; q < tile->count; q++)
@@ -107,7 +107,7 @@ static void attend_page(const pi_node *node, query_tile *tile, const uint8_t *he
         const uint8_t *values =
             head + layout.values + (size_t)(panel * PI_PAGE_TOKENS + slots.begin) * PANEL_ROWS * sizeof(uint16_t);
         multiply(PI_F16, tile->count, values, slots.end - slots.begin, &tile->weights[0][slots.begin / LANES],
-                 PI_PAGE_TOKENS, results);
+                 sizeof *tile->weights, results);
         for (int q = 0; q < tile->count; q++)
             for (int v = 0; v < 2; v++)
                 tile->sums[q][panel][v] = multiply_add(tile->sums[q][panel][v], splat(tile->decays[q]), results[q][v]);

@@ -2,57 +2,45 @@
  * Slots are prepared in the order of their experts, so that each expert's are adjacent. A linear has one expert. */
 #pragma once
 
-static void quantize_group(const float *x, pi_cpu_group *group) {
-    uint32_t bits = largest_magnitude(x, PI_GROUP);
-    bool finite = bits < PI_INFINITY_BITS;
-    float largest = pi_bits_float(bits), inverse = largest > 1e-35F ? 127 / largest : 0;
-    vf sums[2] = {0};
-    UNROLLED (v, PI_GROUP / LANES) {
-        int i = v * LANES;
-        vf rounded = finite ? multiply_add(load(x + i), splat(inverse), splat(ROUNDER)) : splat(ROUNDER);
-        store_bytes(group->codes + i, (vi)rounded - (vi)splat(ROUNDER));
-        sums[i / 16] += rounded - ROUNDER;
-    }
-    float first = sum_lanes(sums[0]), second = sum_lanes(sums[1]);
-    group->scale = finite ? largest / 127 : NAN;
-    group->sum = first + second;
-    group->negated_half_sums[0] = -(int32_t)first;
-    group->negated_half_sums[1] = -(int32_t)second;
-}
+#define BLOCK_TOKENS 264 /* that meet a panel at a time: half a step, in whole tiles */
 
 static int slot_at(const pi_cpu_task *task, int place) {
     return task->stage->op == PI_OP_EXPERTS ? task->order[place] : place;
 }
 
-static void prepare_slot(const pi_cpu_task *task, int place) {
+static void *prepared_row(const pi_cpu_task *task, pi_cpu_form form, int place) {
+    return task->prepared[form] + place * pi_cpu_row_bytes(form, task->stage->node->weight->columns);
+}
+
+static void prepare_slot(const pi_cpu_task *task, int place, const pi_worker *worker) {
     const pi_stage *stage = task->stage;
-    int columns = stage->node->weight->columns, float_segments = 0;
-    for (int s = 0; s < stage->segment_count; s++)
-        float_segments += (stage->segments[s]->weight->format->family & PI_FLOAT) != 0;
+    int columns = stage->node->weight->columns;
+    bool wanted[PI_FORMS] = {0};
+    for (int s = 0; s < stage->segment_count; s++) wanted[pi_cpu_form_for(task->matrices[s].family)] = true;
     const float *x = task->inputs[0] + (size_t)(slot_at(task, place) / pi_slots_sharing(stage)) * columns;
-    float *floats = task->floats + place * pi_cpu_float_stride(columns);
+    float *floats = prepared_row(task, PI_AS_FLOATS, wanted[PI_AS_FLOATS] ? place : worker->index);
     if (stage->norm) {
         normalize(stage->norm, 0, x, floats);
         x = floats;
-    } else if (float_segments) {
+    } else if (wanted[PI_AS_FLOATS]) {
         memcpy(floats, x, (size_t)columns * sizeof *x);
     }
-    if (float_segments == stage->segment_count) return;
-    pi_cpu_group *groups = task->groups + place * pi_cpu_group_stride(columns);
-    for (int g = 0; g < columns / PI_GROUP; g++) quantize_group(x + g * PI_GROUP, &groups[g]);
+    pi_cpu_group *groups = prepared_row(task, PI_AS_GROUPS, place);
+    for (int i = 0; wanted[PI_AS_GROUPS] && i < columns; i += PI_GROUP) quantize_group(x + i, groups++);
+    pi_cpu_shorts *blocks = prepared_row(task, PI_AS_SHORTS, place);
+    for (int i = 0; wanted[PI_AS_SHORTS] && i < columns; i += PI_SHORTS_BLOCK)
+        to_shorts(x + i, PI_MIN(PI_SHORTS_BLOCK, columns - i), blocks++);
 }
 
 /* One panel of one expert's matrix, with its scale and bias, for the slots from `place` on. */
 INLINE void project(const pi_cpu_task *task, int segment, int expert, int panel, int place, int tokens, tile_row *out) {
     const pi_node *node = task->stage->segments[segment];
-    int family = node->weight->format->family, columns = node->weight->columns,
-        rows = node->weight->rows / node->weight->matrices;
-    size_t stride = family & PI_FLOAT ? pi_cpu_float_stride(columns) : pi_cpu_group_stride(columns);
-    const void *x =
-        family & PI_FLOAT ? (void *)(task->floats + place * stride) : (void *)(task->groups + place * stride);
     const pi_cpu_matrix *matrix = &task->matrices[segment];
-    multiply(family, tokens, matrix->panels + (expert * PI_CEIL_DIV(rows, PANEL_ROWS) + panel) * matrix->panel_bytes,
-             columns, x, stride, out);
+    int columns = node->weight->columns, rows = node->weight->rows / node->weight->matrices;
+    pi_cpu_form form = pi_cpu_form_for(matrix->family);
+    multiply(matrix->family, tokens,
+             matrix->panels + (expert * PI_CEIL_DIV(rows, PANEL_ROWS) + panel) * matrix->panel_bytes, columns,
+             prepared_row(task, form, place), pi_cpu_row_bytes(form, columns), out);
     if (!node->bias && node->scale == 1) return;
     for (int v = 0, first = panel * PANEL_ROWS; v < 2 && first < rows; v++, first += LANES) {
         vf bias =
@@ -65,9 +53,9 @@ static void run_panel(const pi_cpu_task *task, int segment, int expert, int pane
     const pi_stage *stage = task->stage;
     int width = stage->outputs[segment]->width / pi_slots(stage);
     bool is_gated = pi_has_tail(stage, PI_OP_GLU), adds = pi_has_tail(stage, PI_OP_ADD);
-    for (int place = first_place; place < end_place; place += TILE_TOKENS) {
-        int tokens = PI_MIN(TILE_TOKENS, end_place - place);
-        tile_row results[TILE_TOKENS], gates[TILE_TOKENS];
+    for (int place = first_place; place < end_place; place += BLOCK_TOKENS) {
+        int tokens = PI_MIN(BLOCK_TOKENS, end_place - place);
+        tile_row results[BLOCK_TOKENS], gates[BLOCK_TOKENS];
         if (is_gated) project(task, 0, expert, panel, place, tokens, gates);
         project(task, is_gated ? 1 : segment, expert, panel, place, tokens, results);
         for (int t = 0; t < tokens; t++) {
@@ -84,7 +72,7 @@ static void run_panel(const pi_cpu_task *task, int segment, int expert, int pane
 }
 
 static void run_linear(const pi_cpu_task *task, const pi_step *step, int rows, const pi_worker *worker) {
-    PI_FOR_EACH_TASK (row, worker, rows) prepare_slot(task, row);
+    PI_FOR_EACH_TASK (row, worker, rows) prepare_slot(task, row, worker);
     pi_barrier(worker);
     int panels[PI_MAX_SEGMENTS] = {0}, total = 0;
     for (int s = 0; s < PI_MAX_SEGMENTS && task->stage->outputs[s]; s++)
@@ -110,7 +98,7 @@ static void sort_slots(const pi_cpu_task *task, int rows) {
 static void run_experts(const pi_cpu_task *task, const pi_step *step, int rows, const pi_worker *worker) {
     if (worker->index == 0) sort_slots(task, rows);
     pi_barrier(worker);
-    PI_FOR_EACH_TASK (place, worker, rows * pi_slots(task->stage)) prepare_slot(task, place);
+    PI_FOR_EACH_TASK (place, worker, rows * pi_slots(task->stage)) prepare_slot(task, place, worker);
     pi_barrier(worker);
     const pi_tensor *weight = task->stage->node->weight;
     const int32_t *starts = task->expert_starts;

@@ -5,20 +5,21 @@
 #pragma once
 
 #define PREFETCH_BYTES 6144
+#define OPEN_GROUPS 16
+#define LEAST_OPEN_TOKENS 40
 
 typedef vf tile_row[2]; /* one token's PANEL_ROWS results */
 
-/* A full tile is slow enough for the processor's own prefetcher. The others wait on memory. */
 INLINE void prefetch_ahead(const uint8_t *weights, int bytes) {
     UNROLLED (line, PI_CEIL_DIV(bytes, 64)) __builtin_prefetch(weights + PREFETCH_BYTES + 64 * line);
 }
 
-INLINE vf load_weights(int family, const uint8_t *from) {
+INLINE vf load_weights(int family, const void *from) {
     if (family == PI_F32) return load(from);
     return family == PI_F16 ? load_halves(from) : (vf)((vu)load_shorts(from) << 16);
 }
 
-INLINE void float_tile(int family, int tokens, const uint8_t *panel, int columns, const float *x, size_t stride,
+INLINE void float_tile(int family, int tokens, const uint8_t *panel, int columns, const uint8_t *x, size_t stride,
                        tile_row *out) {
     int vector_bytes = LANES * (family & PI_BITS) / 8;
     tile_row sums[TILE_TOKENS];
@@ -27,7 +28,7 @@ INLINE void float_tile(int family, int tokens, const uint8_t *panel, int columns
         if (tokens < TILE_TOKENS) prefetch_ahead(panel, 2 * vector_bytes);
         vf weights[2] = {load_weights(family, panel), load_weights(family, panel + vector_bytes)};
         UNROLLED (t, tokens) {
-            vf value = splat(x[t * stride + c]);
+            vf value = splat(((const float *)(x + t * stride))[c]);
             UNROLLED (v, 2) sums[t][v] = multiply_add(weights[v], value, sums[t][v]);
         }
     }
@@ -50,25 +51,45 @@ INLINE vu load_quad(int family, const uint8_t *words, int quad) {
     return look_up(raised, codes);
 }
 
-/* The exact dot products of the codes, less the zero code, with the activations, over one half of a group or both. */
-INLINE void dot_codes(int family, int tokens, const uint8_t *words, const pi_cpu_group *x, size_t stride, int half,
-                      vi dots[][2]) {
-    int bits = family >= PI_TABLE ? 8 : family & PI_BITS, quads = family & PI_HALF_GROUPS ? 4 : 8;
+/* A group of a panel with nothing left to unpack. */
+typedef struct {
+    vu codes[8][2];
+    vf scales[2][2], minimums[2][2]; /* for each half that has its own */
+} open_group;
+
+INLINE const pi_cpu_group *group_at(const uint8_t *x, size_t stride, int token) {
+    return (const pi_cpu_group *)(x + token * stride);
+}
+
+INLINE vi splat_word(const void *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return splat_int(word);
+}
+
+INLINE int code_bits(int family) { return family >= PI_TABLE ? 8 : family & PI_BITS; }
+
+/* The exact dot products of the codes, less the zero code, with the activations, over one half of a group or both.
+ * The codes come from `open`, or from `words` if that is NULL. */
+INLINE void dot_codes(int family, int tokens, const uint8_t *words, const open_group *open, const uint8_t *x,
+                      size_t stride, int half, vi dots[][2]) {
+    int bits = code_bits(family), quads = family & PI_HALF_GROUPS ? 4 : 8;
     vi starts[TILE_TOKENS];
     UNROLLED (t, tokens) {
-        const int32_t *sums = x[t * stride].negated_half_sums;
-        starts[t] = splat_int(PI_ZERO_CODE(family) * (family & PI_HALF_GROUPS ? sums[half] : sums[0] + sums[1]));
+        const pi_cpu_group *input = group_at(x, stride, t);
+        starts[t] = splat_int(family & PI_HALF_GROUPS ? input->negated_half_sums[half] : input->negated_sum) *
+                    PI_ZERO_CODE(family);
         dots[t][0] = dots[t][1] = dot_begin(bits, starts[t]);
     }
     UNROLLED (i, quads) {
         int quad = half * quads + i, lines = PI_CEIL_DIV(PANEL_ROWS * (4 * (family & PI_BITS) + 3), 64);
-        if (tokens < TILE_TOKENS) /* spread out: in a burst, some are dropped */
+        if (!open) /* spread out: in a burst, some are dropped */
             prefetch_ahead(words + quad * lines / 8 * 64, ((quad + 1) * lines / 8 - quad * lines / 8) * 64);
-        vu codes[2] = {load_quad(family, words, quad), load_quad(family, words + sizeof(vu), quad)};
+        vu codes[2];
+        UNROLLED (v, 2) codes[v] = open ? open->codes[quad][v] : load_quad(family, words + v * sizeof(vu), quad);
         UNROLLED (t, tokens) {
-            int32_t four;
-            memcpy(&four, x[t * stride].codes + 4 * quad, sizeof four);
-            UNROLLED (v, 2) dots[t][v] = dot_add(bits, dots[t][v], codes[v], splat_int(four));
+            vi four = splat_word(group_at(x, stride, t)->codes + 4 * quad);
+            UNROLLED (v, 2) dots[t][v] = dot_add(bits, dots[t][v], codes[v], four);
         }
     }
     UNROLLED (t, tokens)
@@ -89,16 +110,35 @@ INLINE vf load_scales(int family, const uint8_t *header, const uint8_t *group, i
     return scales * to_floats(share_a_byte ? inner & 15 : inner);
 }
 
-INLINE void add_group(int family, int tokens, const uint8_t *header, const uint8_t *group, const pi_cpu_group *x,
+/* The place of a group in a panel. */
+typedef struct {
+    const uint8_t *header, *group;
+} packed_group;
+
+INLINE packed_group find_group(int family, const uint8_t *panel, unsigned index) {
+    unsigned block_groups = family & PI_NESTED ? PI_NESTED_BLOCK / PI_GROUP : 1,
+             header_bytes = PANEL_ROWS * PI_OUTER_BYTES(family);
+    size_t group_bytes = PANEL_ROWS * (size_t)((family & PI_BITS) * 4 + PI_INNER_BYTES(family));
+    const uint8_t *header = panel + index / block_groups * (header_bytes + block_groups * group_bytes);
+    return (packed_group){header, header + header_bytes + index % block_groups * group_bytes};
+}
+
+INLINE const uint8_t *words_of(int family, packed_group packed) {
+    return packed.group + PI_INNER_BYTES(family) * PANEL_ROWS;
+}
+
+INLINE void add_group(int family, int tokens, packed_group packed, const open_group *open, const uint8_t *x,
                       size_t stride, tile_row *sums) {
     int parts = family & PI_HALF_GROUPS ? 2 : 1;
     UNROLLED (half, parts) {
         vi dots[TILE_TOKENS][2];
-        dot_codes(family, tokens, group + PI_INNER_BYTES(family) * PANEL_ROWS, x, stride, half, dots);
+        dot_codes(family, tokens, words_of(family, packed), open, x, stride, half, dots);
         UNROLLED (v, 2) {
-            vf minimums = {0}, scales = load_scales(family, header, group, half, v, &minimums);
+            vf minimums = open && family & PI_MINIMUM ? open->minimums[half][v] : splat(0);
+            vf scales =
+                open ? open->scales[half][v] : load_scales(family, packed.header, packed.group, half, v, &minimums);
             UNROLLED (t, tokens) {
-                const pi_cpu_group *input = &x[t * stride];
+                const pi_cpu_group *input = group_at(x, stride, t);
                 vf product = to_floats(dots[t][v]) * scales;
                 vf sum = parts == 1 ? splat(input->sum) : -to_floats(splat_int(input->negated_half_sums[half]));
                 if (family & PI_MINIMUM) product = multiply_add(-minimums, sum, product);
@@ -108,52 +148,109 @@ INLINE void add_group(int family, int tokens, const uint8_t *header, const uint8
     }
 }
 
-INLINE void code_tile(int family, int tokens, const uint8_t *panel, int columns, const pi_cpu_group *x, size_t stride,
-                      tile_row *out) {
-    int block_groups = family & PI_NESTED ? PI_NESTED_BLOCK / PI_GROUP : 1;
-    int group_bytes = PANEL_ROWS * ((family & PI_BITS) * 4 + PI_INNER_BYTES(family));
+/* Adds some groups' products to `out`. `open` has those groups, or is NULL. */
+INLINE void code_tile(int family, int tokens, const uint8_t *panel, const open_group *open, pi_range groups,
+                      const uint8_t *x, size_t stride, tile_row *out) {
     tile_row sums[TILE_TOKENS];
-    UNROLLED (t, tokens) sums[t][0] = sums[t][1] = splat(0);
-    for (const pi_cpu_group *end = x + columns / PI_GROUP; x < end;) {
-        const uint8_t *header = panel;
-        panel += PANEL_ROWS * PI_OUTER_BYTES(family);
+    UNROLLED (t, tokens)
+        UNROLLED (v, 2) sums[t][v] = open && groups.begin ? out[t][v] : splat(0);
 #pragma GCC unroll 1
-        for (int g = 0; g < block_groups; g++, x++, panel += group_bytes) {
-            add_group(family, tokens, header, panel, x, stride, sums);
-        }
-    }
+    for (int g = groups.begin; g < groups.end; g++)
+        add_group(family, tokens, find_group(family, panel, (unsigned)g), open ? open + (g - groups.begin) : NULL,
+                  x + g * sizeof(pi_cpu_group), stride, sums);
     UNROLLED (t, tokens)
         UNROLLED (v, 2) out[t][v] = sums[t][v];
 }
 
-/* Does a tile of `tile` tokens if that many are left, and returns how many are then done. */
-INLINE int try_tile(int family, int tile, int done, int tokens, const uint8_t *panel, int columns, const void *x,
+INLINE void unpack_group(int family, packed_group packed, open_group *open) {
+    prefetch_ahead(packed.group, PANEL_ROWS * (4 * (family & PI_BITS) + 3));
+    int parts = family & PI_HALF_GROUPS ? 2 : 1;
+    UNROLLED (v, 2) {
+        UNROLLED (quad, 8) open->codes[quad][v] = load_quad(family, words_of(family, packed) + v * sizeof(vu), quad);
+        UNROLLED (half, parts)
+            open->scales[half][v] = load_scales(family, packed.header, packed.group, half, v, &open->minimums[half][v]);
+    }
+}
+
+/* For many tokens, each stretch of the panel is unpacked once. Returns how many tokens it did. */
+INLINE int open_tiles(int family, int tokens, const uint8_t *panel, int columns, const uint8_t *x, size_t stride,
+                      tile_row *out) {
+    open_group open[OPEN_GROUPS];
+    tokens -= tokens % OPEN_TOKENS;
+    for (pi_range groups = {0, 0}; groups.end < columns / PI_GROUP;) {
+        groups = (pi_range){groups.end, PI_MIN(groups.end + OPEN_GROUPS, columns / PI_GROUP)};
+        for (int g = groups.begin; g < groups.end; g++)
+            unpack_group(family, find_group(family, panel, (unsigned)g), &open[g - groups.begin]);
+        for (int t = 0; t < tokens; t += OPEN_TOKENS)
+            code_tile(family, OPEN_TOKENS, panel, open, groups, x + t * stride, stride, out + t);
+    }
+    return tokens;
+}
+
+#ifdef MULTIPLIES_SHORTS
+INLINE void shorts_tile(int tokens, const uint8_t *panel, int columns, const uint8_t *x, size_t stride, tile_row *out) {
+    UNROLLED (t, tokens) out[t][0] = out[t][1] = splat(0);
+    for (int left = PI_ROUND_UP(columns, PI_GROUP); left > 0; left -= PI_SHORTS_BLOCK, x += sizeof(pi_cpu_shorts)) {
+        const vf *scales = (const vf *)panel;
+        vi dots[TILE_TOKENS][2];
+        UNROLLED (t, tokens) dots[t][0] = dots[t][1] = splat_int(0);
+        panel += sizeof(tile_row);
+        for (int pair = 0; pair < PI_MIN(left, PI_SHORTS_BLOCK) / 2; pair += 4)
+            UNROLLED (i, 4) {
+                prefetch_ahead(panel, sizeof(tile_row));
+                vi weights[2] = {(vi)load(panel), (vi)load(panel + sizeof(vi))};
+                UNROLLED (t, tokens) {
+                    vi two = splat_word(((const pi_cpu_shorts *)(x + t * stride))->codes + 2 * (pair + i));
+                    UNROLLED (v, 2) dots[t][v] = pairs_add(dots[t][v], weights[v], two);
+                }
+                panel += sizeof(tile_row);
+            }
+        UNROLLED (t, tokens)
+            UNROLLED (v, 2)
+                out[t][v] = multiply_add(to_floats(dots[t][v]) * scales[v],
+                                         splat(((const pi_cpu_shorts *)(x + t * stride))->scale), out[t][v]);
+    }
+}
+#define CPU_FAMILIES(X) PI_FAMILIES(X) X(PI_SHORTS, 16)
+#else
+#define CPU_FAMILIES(X) PI_FAMILIES(X)
+#define shorts_tile(...) (void)0
+#endif
+
+/* Does tiles of `tile` tokens while that many are left, and returns how many are then done. */
+INLINE int do_tiles(int family, int tile, int done, int tokens, const uint8_t *panel, int columns, const uint8_t *x,
                     size_t stride, tile_row *out) {
-    if (tile > TILE_TOKENS || tokens - done < tile) return done;
-    if (family & PI_FLOAT)
-        float_tile(family, tile, panel, columns, (const float *)x + done * stride, stride, out + done);
-    else
-        code_tile(family, tile, panel, columns, (const pi_cpu_group *)x + done * stride, stride, out + done);
-    return done + tile;
+    for (; tokens - done >= tile; done += tile) {
+        if (family == PI_SHORTS)
+            shorts_tile(tile, panel, columns, x + done * stride, stride, out + done);
+        else if (family & PI_FLOAT)
+            float_tile(family, tile, panel, columns, x + done * stride, stride, out + done);
+        else
+            code_tile(family, tile, panel, NULL, (pi_range){0, columns / PI_GROUP}, x + done * stride, stride,
+                      out + done);
+    }
+    return done;
 }
 
 #define DEFINE_MULTIPLY(family, value)                                                                                 \
     static __attribute__((noinline)) void multiply_##family(int tokens, const uint8_t *panel, int columns,             \
-                                                            const void *x, size_t stride, tile_row *out) {             \
-        int done = try_tile(family, TILE_TOKENS, 0, tokens, panel, columns, x, stride, out);                           \
-        if (TILE_TOKENS > 4) done = try_tile(family, 4, done, tokens, panel, columns, x, stride, out);                 \
-        if (TILE_TOKENS > 2) done = try_tile(family, 2, done, tokens, panel, columns, x, stride, out);                 \
-        try_tile(family, 1, done, tokens, panel, columns, x, stride, out);                                             \
+                                                            const uint8_t *x, size_t stride, tile_row *out) {          \
+        bool opens = pi_cpu_form_for(family) == PI_AS_GROUPS && tokens >= LEAST_OPEN_TOKENS;                           \
+        int done = opens ? open_tiles(family, tokens, panel, columns, x, stride, out) : 0;                             \
+        done = do_tiles(family, TILE_TOKENS, done, tokens, panel, columns, x, stride, out);                            \
+        if (TILE_TOKENS > 4) done = do_tiles(family, 4, done, tokens, panel, columns, x, stride, out);                 \
+        if (TILE_TOKENS > 2) done = do_tiles(family, 2, done, tokens, panel, columns, x, stride, out);                 \
+        do_tiles(family, 1, done, tokens, panel, columns, x, stride, out);                                             \
     }
-PI_FAMILIES(DEFINE_MULTIPLY)
+CPU_FAMILIES(DEFINE_MULTIPLY)
 
-/* `x` has at most TILE_TOKENS rows, `stride` items apart: floats for a float family, otherwise groups. */
+/* `x` has a row for each token, `stride` bytes apart, in the form that the family takes. */
 INLINE void multiply(int family, int tokens, const uint8_t *panel, int columns, const void *x, size_t stride,
                      tile_row *out) {
 #define CALL_MULTIPLY(family, value)                                                                                   \
     case family: multiply_##family(tokens, panel, columns, x, stride, out); break;
     switch (family) {
-        PI_FAMILIES(CALL_MULTIPLY)
+        CPU_FAMILIES(CALL_MULTIPLY)
     default: __builtin_unreachable();
     }
 }

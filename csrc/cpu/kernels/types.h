@@ -1,4 +1,5 @@
-/* Vectors of LANES 32-bit items. A tier defines LANES and TILE_TOKENS, includes this file, and then supplies:
+/* Vectors of LANES 32-bit items. A tier defines LANES, and the tokens in a tile as TILE_TOKENS and, for unpacked
+ * weights, OPEN_TOKENS. It includes this file, and then supplies:
  *
  *   vf   multiply_add(vf a, vf b, vf c)        a * b + c
  *   vf   load_halves(const void *)             LANES half-precision floats
@@ -11,7 +12,10 @@
  *   vi   dot_add(int bits, vi sum, vu codes, vi x)   adds, in each lane, four unsigned codes times four signed bytes
  *   vi   dot_end(int bits, vi sum, vi start)   `start` plus all the products
  *
- * `start` is what takes the zero code out of the sum, so a tier that takes it out itself may ignore it. */
+ * `start` is what takes the zero code out of the sum, so a tier that takes it out itself may ignore it.
+ * A tier that defines MULTIPLIES_SHORTS also supplies:
+ *
+ *   vi   pairs_add(vi sum, vi a, vi b)         adds, in each lane, two products of signed 16-bit integers */
 #pragma once
 
 #include "cpu/tier.h"
