@@ -59,11 +59,12 @@ class BuildEngine(build_ext):
         super().build_extension(ext)
 
 
+qnn_headers = [str(Path(root, "include", "QNN")) for root in [os.environ.get("QNN_SDK_ROOT")] if root]
 engine = Extension(
     "pyinfer._engine",
     sources=[str(path) for path in sorted(Path("csrc").rglob("*.c")) if path.name not in FOREIGN_TIERS],
     depends=[str(path) for path in [*Path("csrc").rglob("*.h"), *Path("shaders").rglob("*.*")]],
-    include_dirs=["csrc", "shaders", "build/generated", numpy.get_include()],
+    include_dirs=["csrc", "shaders", "build/generated", numpy.get_include(), *qnn_headers],
     define_macros=[("_GNU_SOURCE", "1"), ("Py_LIMITED_API", "0x030B0000")],
     extra_compile_args=FLAGS,
     extra_link_args=["-pthread"],

@@ -10,7 +10,7 @@
 
 #define POLL_SECONDS 0.1
 
-void (*pi_log)(bool is_error, const char *message);
+void (*pi_log)(const char *logger, int level, const char *message);
 
 bool pi_fail(pi_call *call, pi_status status, const char *format, ...) {
     if (call->status != PI_OK) return false;

@@ -44,4 +44,5 @@ void *pi_alloc(size_t count, size_t size, pi_call *call);
 bool pi_reserve(void *items, int *capacity, int count, size_t size, pi_call *call);
 
 /* Where messages from drivers go. It may be called on any thread. */
-extern void (*pi_log)(bool is_error, const char *message);
+enum { PI_LOG_INFO = 20, PI_LOG_WARNING = 30, PI_LOG_ERROR = 40 }; /* as in Python's logging */
+extern void (*pi_log)(const char *logger, int level, const char *message);

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-_Interpreter = Callable[[bytes, bytearray], Items[NDArray[np.float32] | None]]
+_Interpreter = Callable[[bytes, bytes, list[tuple[int, NDArray[np.float32]]], bytes], Items[NDArray[np.float32] | None]]
 _Device = (
     tuple[Literal["cpu"], str, int]  # tier, threads
     | tuple[Literal["vulkan"], int, int, int, int, bytes]  # the fields of a pi_vulkan_options
-    | tuple[Literal["reference"], _Interpreter]
+    | tuple[Literal["interpreter"], _Interpreter]
 )
 
 def read_gguf(path: bytes, /) -> tuple[list[tuple[str, Any]], list[tuple[str, int, NDArray[np.uint8] | None]]]:
@@ -19,6 +19,9 @@ def read_gguf(path: bytes, /) -> tuple[list[tuple[str, Any]], list[tuple[str, in
 
 def quantize(type: str, weights: NDArray[np.float32], threads: int, /) -> NDArray[np.uint8]: ...
 def dequantize(type: str, blocks: NDArray[np.uint8], threads: int, /) -> NDArray[np.float32]: ...
+def unpack(type: str, blocks: NDArray[np.uint8], /) -> tuple[NDArray[np.int8], NDArray[np.float32], int]:
+    """Signed codes, each group's scale and shift, and the codes' bits. A weight is code * scale + shift."""
+
 def set_grid(type: str, grid: bytes, /) -> None:
     """Gives a codebook type its grid, which it needs before any use."""
 
@@ -33,6 +36,20 @@ def vulkan_devices(validate: bool, /) -> list[tuple[str, str, str, str | None, i
 
 def vulkan_fast_shaders() -> list[str]:
     """Those that a portable one can stand in for."""
+
+def qnn_open(path: bytes, simulated_soc: int, /) -> tuple[int, str]:
+    """The library, and its version. It and all other handles are addresses; see pyinfer/qnn/library.py."""
+
+def qnn_context(library: int, binary: bytes | None, /) -> int: ...
+def qnn_free_context(library: int, context: int, /) -> int: ...
+def qnn_binary(library: int, context: int, /) -> bytes: ...
+def qnn_graph(library: int, context: int, name: str, is_new: bool, /) -> int: ...
+def qnn_add_tensor(library: int, graph: int, tensor: tuple[Any, ...], /) -> int: ...
+def qnn_add_op(
+    library: int, graph: int, type: str, result_and_inputs: tuple[Any, ...], parameters: tuple[Any, ...], /
+) -> int: ...
+def qnn_finalize(library: int, graph: int, /) -> int: ...
+def qnn_execute(library: int, graph: int, inputs_and_outputs: tuple[Any, ...], input_count: int, /) -> int: ...
 
 class Engine:
     def __init__(

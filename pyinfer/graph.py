@@ -180,6 +180,13 @@ class Graph:
             copies[node] = self._add(replace(node, inputs=inputs, attributes=node.attributes | keeper))
         return copies
 
+    def layer_starts(self) -> list[int]:
+        """The number of each layer's first node, and then of the first node after the layers."""
+        names = [node.name for node in self.nodes]
+        ends = [index + 1 for index, name in enumerate(names) if name.startswith("blk.") and name.endswith(".out")]
+        is_model = bool(ends) and names[0] == "token_embd" and names[-1] == "logits"
+        return [next(index for index, name in enumerate(names) if name.startswith("blk.")), *ends] if is_model else [0]
+
     @property
     def vocabulary(self) -> int:
         return min(node.weight.shape[0] for node in self.nodes if node.op == "embed" and node.weight)

@@ -15,6 +15,7 @@ from .errors import DeviceError, InputError
 
 VULKAN_TIERS = ("portable", "dot", "matrix")
 FAST_SHADERS = tuple(_engine.vulkan_fast_shaders())
+QNN_DEVICES = ("qnn", "qnn:gpu", "qnn:cpu")
 MAX_THREADS = 1024
 _VULKAN_PREFERENCE = ("discrete", "integrated", "virtual", "software")
 _vulkan_lock = threading.Lock()
@@ -31,6 +32,10 @@ class Device:
     driver: str = field(default="", repr=False)
     tiers: tuple[str, ...] = field(default=(), repr=False)
     """The sets of kernels that it can run, fastest first."""
+    rounding: float = field(default=0.0, repr=False)
+    """The relative error of each op, if it is coarser than float32's."""
+    fast_kernels: tuple[str, ...] = field(default=(), repr=False)
+    """Those that portable ones can stand in for."""
     avoided: tuple[str, ...] = field(default=(), repr=False)
     """Those of its fast kernels that have failed the trust check."""
 
@@ -87,6 +92,7 @@ def _vulkan() -> list[Device]:
             reason=f"{name} lacks {lacking}" if lacking else "",
             kind=kind,
             driver=driver,
+            fast_kernels=FAST_SHADERS,
             tiers=_tiers_up_to(tier, kind),
         )
         for index, (name, driver, kind, lacking, tier, memory, _) in enumerate(found)
@@ -99,9 +105,28 @@ def _usable_vulkan() -> list[Device]:
     return sorted(usable, key=lambda device: _VULKAN_PREFERENCE.index(device.kind))
 
 
+def _qnn(name: str) -> Device:
+    from .qnn.library import open_library
+
+    what = f"Qualcomm {name.partition(':')[2].upper() or 'NPU'}"
+    try:
+        library = open_library(name)
+    except DeviceError as error:
+        return Device(name, what, available=False, reason=str(error))
+    return Device(
+        name,
+        f"{what}{' simulator' * library.is_simulator}, QNN {library.version}",
+        kind="software" if library.is_simulator else "integrated",
+        driver=library.soc,
+        tiers=(f"scaled {library.floats.name}",),
+        rounding=2.0**-9,  # its softmax and sigmoid are off by a few halves' steps
+        fast_kernels=("block-quantized MatMul",) * library.takes_blocks,
+    )
+
+
 def devices() -> list[Device]:
     """Every device, with the reason for any that can't be used."""
-    return [_cpu(), *_vulkan(), _REFERENCE]
+    return [_cpu(), *_vulkan(), *map(_qnn, QNN_DEVICES), _REFERENCE]
 
 
 def is_device_name(name: object) -> bool:
@@ -114,12 +139,12 @@ def candidates(name: str) -> list[Device]:
         return [_cpu() if name == "cpu" else _REFERENCE]
     if name == "auto":
         return [*(gpu for gpu in _usable_vulkan() if gpu.kind != "software"), _cpu()]
-    named = {device.name: device for device in devices()} | {"vulkan": (_usable_vulkan() or _vulkan())[0]}
-    device = named.get(name)
-    if device is None and str(name).startswith("vulkan:") and not named["vulkan"].available:
-        device = named["vulkan"]
-    if device is None:
-        raise DeviceError(f"there is no device {name!r}; the devices are auto, {', '.join(named)}")
+    named = {name: _qnn(name)} if name in QNN_DEVICES else {device.name: device for device in _vulkan()}
+    if name == "vulkan" or (str(name).startswith("vulkan:") and name not in named and not _usable_vulkan()):
+        named[name] = (_usable_vulkan() or _vulkan())[0]
+    if (device := named.get(name)) is None:
+        names = ", ".join(dict.fromkeys(["auto", "cpu", "vulkan", *named, *QNN_DEVICES, "reference"]))
+        raise DeviceError(f"there is no device {name!r}; the devices are {names}")
     if not device.available:
         raise DeviceError(f"the device {name!r} is not available: {device.reason}")
     return [device]

@@ -63,7 +63,11 @@ def load(
 
     def start(candidate: Device) -> Model:
         on_cpu = split(graph, candidate, gpu_layers, expected_tokens) if candidate.backend == "vulkan" else {}
-        runtime = Runtime(graph, trust.trusted(graph, candidate, threads), threads, context, on_cpu)
+        if candidate.backend == "qnn":
+            from .qnn.driver import left_to_the_cpu
+
+            on_cpu = left_to_the_cpu(graph)
+        runtime = Runtime(graph, trust.trusted(graph, candidate, threads, on_cpu), threads, context, on_cpu)
         placement = Placement.of(runtime, reason, on_cpu)
         if on_cpu:
             why = "; ".join(dict.fromkeys(on_cpu.values()))

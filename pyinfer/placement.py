@@ -42,6 +42,8 @@ class Placement(Shown):
         counts = Counter((runtime.device_of(node), on_cpu.get(node, reason)) for node in nodes)
         groups = tuple(Group(name, count, why) for (name, why), count in counts.items())
         kernels = runtime.tier + (f", without {', '.join(device.avoided)}" if device.avoided else "")
+        if size := runtime.converted_bytes:
+            kernels += f", with {size / 1e6:,.1f} MB of weights in each of two graphs"
         return cls(device.name, kernels, 1 - _matrix_work(on_cpu) / max(_matrix_work(nodes), 1), reason, groups)
 
     def table(self) -> Table:
@@ -53,13 +55,6 @@ def _matrix_work(nodes: Iterable[Node]) -> int:
     return sum(node.width * node.weight.shape[-1] for node in nodes if node.weight and node.op in MATRIX_OPS)
 
 
-def layer_starts(graph: Graph) -> list[int]:
-    """The number of each layer's first node, and then of the first node after the layers."""
-    names = [node.name for node in graph.nodes]
-    ends = [index + 1 for index, name in enumerate(names) if name.startswith("blk.") and name.endswith(".out")]
-    return [next((index for index, name in enumerate(names) if name.startswith("blk.")), 0), *ends]
-
-
 def _bytes_needed(graph: Graph, first: int, tokens: int) -> float:
     """For the nodes from `first` on, with a cache of that many tokens."""
     nodes = graph.nodes[first:]
@@ -67,13 +62,13 @@ def _bytes_needed(graph: Graph, first: int, tokens: int) -> float:
     size = sum(math.prod(weight.shape) * TYPES[weight.type].repacked_bits / 8 for weight in weights)
     size += sum(4.25 * tokens * node.inputs[1].width for node in nodes if node.op == "attention" and node.inputs[1:])
     size += sum(4 * node.width * node.attributes["head_dim"] for node in nodes if node.op == "delta")
-    return size + SCRATCH_BYTES * MAX_ROWS * max(node.width for node in graph.nodes[: layer_starts(graph)[-1] or None])
+    return size + SCRATCH_BYTES * MAX_ROWS * max(node.width for node in graph.nodes[: graph.layer_starts()[-1] or None])
 
 
 def split(graph: Graph, device: Device, layers: int | None, tokens: int) -> dict[Node, str]:
     """The nodes that a GPU leaves to the CPU, with the reason. It keeps the output matrix and the last `layers`, or as
     many as fit beside a cache of `tokens`."""
-    starts = layer_starts(graph)
+    starts = graph.layer_starts()
     total = len(starts) - 1
     if layers is None:
         free = device.free_memory()

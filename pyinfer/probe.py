@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -51,9 +51,9 @@ class Specimen:
         return any(node.op in (*STATEFUL_OPS, "rope") for node in self.kernel.members)
 
 
-def specimens_of(graph: Graph) -> list[Specimen]:
+def specimens_of(graph: Graph, elsewhere: Collection[Node]) -> list[Specimen]:
     with closing(Runtime(graph, hardware.candidates("reference")[0], 1, 1)) as planned:
-        kernels = planned.kernels
+        kernels = [kernel for kernel in planned.kernels if not any(node in elsewhere for node in kernel.members)]
     readers: dict[Node, dict[Any, Node]] = defaultdict(dict)
     for kernel in kernels:
         for node in kernel.members:
@@ -168,5 +168,5 @@ def build_probe(specimens: Sequence[Specimen]) -> tuple[Graph, list[list[int]]]:
     """The graph, and the numbers of each specimen's results in it."""
     graph = Graph()
     results = [_add_specimen(graph, specimen) for specimen in specimens]
-    graph.input("logits", np.zeros((DISTINCT_TOKENS, 1)))
+    graph.input("end", np.zeros((DISTINCT_TOKENS, 1)))
     return graph, [sorted(map(graph.nodes.index, own)) for own in results]

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from .arrays import Floats, Ids
 from .graph import Graph, Node
+from .turn import NEEDED, SHOWN, Turn
 from .weights import Weight, dequantize
 
 Values = NDArray[np.float64]
@@ -217,13 +218,17 @@ class Interpreter:
         self.caches: dict[int, dict[Node, Any]] = {}
         self.patches: Mapping[int, Callable[[Floats, Ids], Floats]] = {}
 
-    def __call__(self, row_bytes: bytes, exported: bytearray) -> list[Floats | None]:
-        rows = np.frombuffer(row_bytes, np.int32).reshape(-1, 4)[:, :3]  # token, position, sequence
-        with np.errstate(all="ignore"):  # the engine's guard judges the results
-            parts = [self._run(part, exported) for part in np.split(rows, np.flatnonzero(np.diff(rows[:, 2])) + 1)]
-        return [np.vstack([part.pop(i) for part in parts]) if wanted else None for i, wanted in enumerate(exported)]
+    def forget(self, sequence: int) -> None:
+        self.caches.pop(sequence, None)
 
-    def _run(self, rows: Ids, exported: bytearray) -> dict[int, Floats]:
+    def close(self) -> None:
+        self.caches.clear()
+
+    def take(self, turn: Turn) -> dict[int, Floats]:
+        parts = [self._run(turn.rows[run], turn.flags) for run in turn.runs]
+        return {index: np.vstack([part.pop(index) for part in parts]) for index in list(parts[0])}
+
+    def _run(self, rows: Ids, flags: bytes) -> dict[int, Floats]:
         step = Step(rows[:, 0], rows[:, 1], self.caches.setdefault(int(rows[0, 2]), {}))
         values: dict[Node, Values] = {}
         results = {}
@@ -232,7 +237,7 @@ class Interpreter:
             if index in self.patches:
                 value = self.patches[index](value.astype(np.float32), rows).astype(np.float64)
             values[node] = _in_range(value)
-            if exported[index]:
+            if flags[index] & (SHOWN | NEEDED):
                 results[index] = value.astype(np.float32)
             for source in node.inputs:
                 if self._last_reader[source] is node:

@@ -18,9 +18,10 @@ from . import _engine, device_cache
 from .arrays import Floats, Ids
 from .errors import InputError, NumericalError
 from .graph import Graph, Node
-from .hardware import FAST_SHADERS, VULKAN_TIERS, Device, candidates, default_threads, free_memory
+from .hardware import VULKAN_TIERS, Device, candidates, default_threads, free_memory
 from .progress import progress
 from .reference import Interpreter
+from .turn import Driver, take_turn
 
 MAX_ROWS, MAX_KEPT_ROWS = 512, 64  # as in csrc/engine.h
 WATCHED, PATCHED = 1, 2  # as in csrc/plan.h
@@ -73,6 +74,14 @@ class Runtime:
         self._watch: Watch | None = None
         self._seconds: Any = None
         self._interpreter = Interpreter(graph)
+        self._driver: Driver = self._interpreter
+        self.converted_bytes = 0.0
+        if device.backend == "qnn":
+            from .qnn.driver import QnnDriver, left_to_the_cpu
+
+            on_cpu = self.on_cpu = on_cpu or left_to_the_cpu(graph)
+            self._driver = driver = QnnDriver(graph, device, on_cpu)
+            self.converted_bytes = driver.weight_bytes
         devices = tuple(map(self._describe, [device, *(candidates("cpu") if on_cpu else [])]))
         with progress("Loading") as report:
             engine = self._engine = _engine.Engine(*graph.for_engine(on_cpu), devices, context, report)
@@ -83,15 +92,20 @@ class Runtime:
 
     def _describe(self, device: Device) -> Any:
         if device.backend == "vulkan":
-            avoided = sum(1 << FAST_SHADERS.index(name) for name in device.avoided)
+            avoided = sum(1 << device.fast_kernels.index(name) for name in device.avoided)
             pipelines = device_cache.Entry(device, "pipelines").read()
             return "vulkan", device.index, VULKAN_TIERS.index(self.tier), avoided, self.threads, pipelines
-        return ("cpu", device.tier(), self.threads) if device.backend == "cpu" else ("reference", self._interpreter)
+        return (
+            ("cpu", device.tier(), self.threads)
+            if device.backend == "cpu"
+            else ("interpreter", partial(take_turn, self._driver))
+        )
 
     def close(self) -> None:
         with self._lock:
             self._save()
             self._engine.close()
+            self._driver.close()
 
     @cached_property
     def kernels(self) -> list[Kernel]:
@@ -124,7 +138,7 @@ class Runtime:
 
     def forget(self, sequence_id: int) -> None:
         """Frees what Python holds for a sequence that is done with. The engine frees its own part unasked."""
-        self._interpreter.caches.pop(sequence_id, None)
+        self._driver.forget(sequence_id)
 
     def truncate(self, sequence: _engine.Sequence, length: int) -> None:
         with self._lock:

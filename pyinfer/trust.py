@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -16,12 +16,13 @@ from . import device_cache, hardware
 from .arrays import Floats
 from .errors import KernelError
 from .graph import MATRIX_OPS, Graph, Node
-from .hardware import FAST_SHADERS, Device
+from .hardware import Device
 from .probe import DISTINCT_TOKENS, Specimen, build_probe, is_huge, specimens_of
 from .runtime import Runtime, Watch
 from .weights import TYPES
 
-STEPS = (1, 2, 3, 9, 40, 130, 400, 1)  # between them they meet each kernel, the last with a long history
+# Between them, these steps meet each kernel. The last has a long history.
+STEPS = {"vulkan": (1, 2, 3, 9, 40, 130, 400, 1), "qnn": (1, 128, 1)}
 TOGETHER = 3  # sequences that then decode in one step
 # A row's relative error may be the second, plus the first for each quantized matrix on its way, whose input both
 # sides round to 8 bits.
@@ -34,7 +35,8 @@ def _limit(node: Node) -> float:
     return max(map(_limit, node.sources), default=FLOAT_LIMIT) + (QUANTIZED_LIMIT if rounds else 0)
 
 
-def _agrees(node: Node, value: Floats, exact: Floats, tokens: np.ndarray) -> bool:
+def _agrees(node: Node, value: Floats, exact: Floats, tokens: np.ndarray, rounding: float) -> bool:
+    limit = _limit(node) + 4 * rounding
     if node.op == "route":
         half = node.width // 2
         return np.array_equal(value[:, :half], exact[:, :half]) and np.allclose(value, exact, FLOAT_LIMIT, 1e-6)
@@ -43,9 +45,9 @@ def _agrees(node: Node, value: Floats, exact: Floats, tokens: np.ndarray) -> boo
         for alike in (is_huge(tokens), ~is_huge(tokens)):  # a narrow row may be near zero by chance
             sizes[alike] = np.maximum(sizes[alike], np.median(sizes[alike]) if alike.any() else 0)
         errors = np.abs(value - exact)
-        rows_agree = np.sqrt(np.einsum("ij,ij->i", errors, errors) / node.width) <= _limit(node) * sizes
+        rows_agree = np.sqrt(np.einsum("ij,ij->i", errors, errors) / node.width) <= limit * sizes
         peaks = np.maximum(exact.max(axis=1), -exact.min(axis=1))
-        return bool(rows_agree.all() and (errors.max(axis=1) <= _limit(node) * (ELEMENT_LIMIT * sizes + peaks)).all())
+        return bool(rows_agree.all() and (errors.max(axis=1) <= limit * (ELEMENT_LIMIT * sizes + peaks)).all())
 
 
 def _decode_together(runtime: Runtime, tokens: np.ndarray, nodes: Sequence[int]) -> list[Floats]:
@@ -65,7 +67,7 @@ class _Examiner:
 
     def __init__(self, device: Device, specimens: Sequence[Specimen], threads: int) -> None:
         self._device, self._specimens, self._threads = device, specimens, threads
-        self._tokens = np.arange(sum(STEPS), dtype=np.int32) % DISTINCT_TOKENS
+        self._tokens = np.arange(sum(STEPS[device.backend]), dtype=np.int32) % DISTINCT_TOKENS
         self._exact: dict[Specimen, list[Floats]] = {}
         self._entry = device_cache.Entry(device, "verdicts")
         self._verdicts: dict[str, bool] = json.loads(self._entry.read() or b"{}")
@@ -94,34 +96,43 @@ class _Examiner:
         nodes = list(itertools.chain(*outputs))
         try:
             with closing(Runtime(graph, device, self._threads, len(tokens))) as suspect:
-                runs = [suspect.evaluate(tokens, nodes, STEPS), _decode_together(suspect, tokens, nodes)]
+                runs = [
+                    suspect.evaluate(tokens, nodes, STEPS[device.backend]),
+                    _decode_together(suspect, tokens, nodes),
+                ]
         except KernelError:
             return [len(specimens) > 1 and self._examine(device, [specimen])[0] for specimen in specimens]
         positions = np.concatenate([np.arange(len(tokens)), np.arange(1, TOGETHER + 1)])
         values = {index: parts for index, *parts in zip(nodes, *runs, strict=True)}
         return [
             all(
-                _agrees(graph.nodes[index], np.vstack(values[index]), exact[positions % len(exact)], tokens[positions])
+                _agrees(
+                    graph.nodes[index],
+                    np.vstack(values[index]),
+                    exact[positions % len(exact)],
+                    tokens[positions],
+                    device.rounding,
+                )
                 for index, exact in zip(own, self._exact[specimen], strict=True)
             )
             for specimen, own in zip(specimens, outputs, strict=True)
         ]
 
 
-def trusted(graph: Graph, device: Device, threads: int) -> Device:
+def trusted(graph: Graph, device: Device, threads: int, on_cpu: Collection[Node]) -> Device:
     """The device, told to avoid any fast kernel that gets this graph wrong. Raises if that doesn't cure it."""
     if device.backend in ("cpu", "reference"):
         return device
-    examiner = _Examiner(device, specimens_of(graph), threads)
+    examiner = _Examiner(device, specimens_of(graph, on_cpu), threads)
     if not (wrong := examiner.failures([])):
         return device
-    if incurable := examiner.failures(FAST_SHADERS):
+    if incurable := examiner.failures(device.fast_kernels):
         raise KernelError(
             f"{device.name} computes {', '.join(incurable)} wrongly, even with its portable kernels; "
             f"update its driver, or see `pyinfer conformance --device {device.name}`"
         )
-    avoided = list(FAST_SHADERS)
-    for shader in FAST_SHADERS:
+    avoided = list(device.fast_kernels)
+    for shader in device.fast_kernels:
         if not examiner.failures([name for name in avoided if name != shader]):
             avoided.remove(shader)
     message = f"{device.name} gets {wrong[0]} wrong with the fast kernel {' and '.join(avoided)}"

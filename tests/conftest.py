@@ -68,6 +68,11 @@ def vulkan(monkeypatch):
     return _select("vulkan", monkeypatch)
 
 
+@pytest.fixture
+def qnn(monkeypatch):
+    return _select("qnn", monkeypatch)
+
+
 @pytest.fixture(autouse=True)
 def silent_validation(caplog):
     caplog.set_level(logging.WARNING, "pyinfer.vulkan")
@@ -83,7 +88,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def trusting(monkeypatch):
     """A software driver takes long to compile the trust check's kernels. test_drivers.py has its own processes."""
-    monkeypatch.setattr(trust, "trusted", lambda graph, device, threads: device)
+    monkeypatch.setattr(trust, "trusted", lambda graph, device, *more: device)
 
 
 @pytest.fixture(scope="session")

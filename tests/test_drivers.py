@@ -36,7 +36,7 @@ def small(forged):
 
 
 def skip_the_trust_check():
-    trust.trusted = lambda graph, device, threads: device
+    trust.trusted = lambda graph, device, *more: device
 
 
 def load_and_judge(path, device="vulkan", tokens=TOKENS):

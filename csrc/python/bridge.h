@@ -40,6 +40,7 @@ void py_append(PyObject **list, PyObject *item);
 bool py_read_tensor(PyObject *description, pi_tensor *tensor);
 PyObject *py_quantize(PyObject *module, PyObject *arguments);
 PyObject *py_dequantize(PyObject *module, PyObject *arguments);
+PyObject *py_unpack(PyObject *module, PyObject *arguments);
 PyObject *py_set_grid(PyObject *module, PyObject *arguments);
 
 /* gguf.c */
@@ -57,6 +58,9 @@ pi_device *py_open_devices(PyObject *descriptions, const pi_graph *graph, pi_dev
 PyObject *py_cpu_tiers(PyObject *module, PyObject *unused);
 PyObject *py_vulkan_devices(PyObject *module, PyObject *validate);
 PyObject *py_vulkan_fast_shaders(PyObject *module, PyObject *unused);
+
+/* qnn.c */
+extern PyMethodDef py_qnn_functions[];
 
 /* engine.c */
 bool py_add_engine_types(PyObject *module);

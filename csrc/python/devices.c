@@ -52,7 +52,7 @@ static pi_device *open_vulkan(PyObject *description, py_call *call) {
     return pi_vulkan_open(&options, py_call_begin(call, NULL));
 }
 
-static pi_device *open_reference(PyObject *description, py_call *call) {
+static pi_device *open_interpreter(PyObject *description, py_call *call) {
     const char *backend;
     PyObject *interpreter;
     if (!PyArg_ParseTuple(description, "sO", &backend, &interpreter)) return NULL;
@@ -63,7 +63,7 @@ static pi_device *open_reference(PyObject *description, py_call *call) {
 static const struct {
     const char *backend;
     pi_device *(*open)(PyObject *description, py_call *call);
-} openers[] = {{"cpu", open_cpu}, {"vulkan", open_vulkan}, {"reference", open_reference}};
+} openers[] = {{"cpu", open_cpu}, {"vulkan", open_vulkan}, {"interpreter", open_interpreter}};
 
 static pi_device *open_device(PyObject *description) {
     PyObject *backend = PyTuple_GetItem(description, 0);

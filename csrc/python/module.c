@@ -36,13 +36,13 @@ PyObject *py_raise(const pi_call *call) {
     return NULL;
 }
 
-static void log_to_python(bool is_error, const char *message) {
+static void log_to_python(const char *name, int level, const char *message) {
     PyGILState_STATE state = PyGILState_Ensure();
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     PyObject *logging = PyImport_ImportModule("logging");
-    PyObject *logger = logging ? PyObject_CallMethod(logging, "getLogger", "s", "pyinfer.vulkan") : NULL;
-    if (logger) Py_XDECREF(PyObject_CallMethod(logger, is_error ? "error" : "warning", "ss", "%s", message));
+    PyObject *logger = logging ? PyObject_CallMethod(logging, "getLogger", "s", name) : NULL;
+    if (logger) Py_XDECREF(PyObject_CallMethod(logger, "log", "iss", level, "%s", message));
     Py_XDECREF(logger);
     Py_XDECREF(logging);
     PyErr_Restore(type, value, traceback);
@@ -82,6 +82,7 @@ static PyMethodDef functions[] = {
     {"read_gguf", py_read_gguf, METH_O, NULL},
     {"quantize", py_quantize, METH_VARARGS, NULL},
     {"dequantize", py_dequantize, METH_VARARGS, NULL},
+    {"unpack", py_unpack, METH_VARARGS, NULL},
     {"set_grid", py_set_grid, METH_VARARGS, NULL},
     {"formats", formats, METH_NOARGS, NULL},
     {"cpu_tiers", py_cpu_tiers, METH_NOARGS, NULL},
@@ -97,6 +98,6 @@ PyMODINIT_FUNC PyInit__engine(void) {
     if (PyArray_ImportNumPyAPI() < 0) return NULL;
     pi_log = log_to_python;
     PyObject *module = PyModule_Create(&definition);
-    if (module && !py_add_engine_types(module)) Py_CLEAR(module);
+    if (module && (!py_add_engine_types(module) || PyModule_AddFunctions(module, py_qnn_functions))) Py_CLEAR(module);
     return module;
 }

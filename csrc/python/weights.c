@@ -108,6 +108,36 @@ PyObject *py_quantize(PyObject *module, PyObject *arguments) { return convert_ar
 
 PyObject *py_dequantize(PyObject *module, PyObject *arguments) { return convert_array(arguments, false); }
 
+static void unpack_block(const pi_format *format, const uint8_t *bytes, int8_t *codes, float *scales) {
+    int family = format->family, group = family & PI_HALF_GROUPS ? PI_GROUP / 2 : PI_GROUP;
+    int middle = family >= PI_TABLE ? 0 : 1 << ((family & PI_BITS) - 1);
+    pi_block block;
+    format->unpack(bytes, &block);
+    for (int i = 0; i < format->block_weights; i++)
+        codes[i] = (int8_t)(family >= PI_TABLE ? pi_table_of(family)[block.codes[i]] : block.codes[i] - middle);
+    for (int first = 0; first < format->block_weights; first += group, scales += 2) {
+        pi_block_scales(family, &block, first, &scales[0], &scales[1]);
+        scales[1] = family & PI_MINIMUM ? scales[0] * (float)middle - scales[1] : 0;
+    }
+}
+
+PyObject *py_unpack(PyObject *module, PyObject *arguments) {
+    const char *name;
+    PyObject *source;
+    if (!PyArg_ParseTuple(arguments, "sO", &name, &source)) return NULL;
+    const uint8_t *bytes = py_array_data(source, NPY_UINT8, 1);
+    const pi_format *format = pi_format_by_name(name);
+    if (!bytes) return NULL;
+    if (!format || !format->unpack) return PyErr_Format(PyExc_ValueError, "%s has no codes", name);
+    npy_intp blocks = PyArray_SIZE((PyArrayObject *)source) / format->block_bytes, weights = format->block_weights;
+    npy_intp groups = weights / PI_GROUP * (format->family & PI_HALF_GROUPS ? 2 : 1);
+    PyArrayObject *codes = (PyArrayObject *)PyArray_SimpleNew(2, ((npy_intp[]){blocks, weights}), NPY_INT8);
+    PyArrayObject *scales = (PyArrayObject *)PyArray_SimpleNew(3, ((npy_intp[]){blocks, groups, 2}), NPY_FLOAT32);
+    for (npy_intp b = 0; codes && scales && b < blocks; b++)
+        unpack_block(format, bytes + b * format->block_bytes, PyArray_GETPTR1(codes, b), PyArray_GETPTR1(scales, b));
+    return Py_BuildValue("NNi", codes, scales, format->family >= PI_TABLE ? 8 : format->family & PI_BITS);
+}
+
 PyObject *py_set_grid(PyObject *module, PyObject *arguments) {
     const char *format;
     const uint8_t *grid;

@@ -45,7 +45,10 @@ static PFN_vkGetInstanceProcAddr open_loader(void) {
 
 static VkBool32 forward_message(VkDebugUtilsMessageSeverityFlagBitsEXT severity, VkDebugUtilsMessageTypeFlagsEXT type,
                                 const VkDebugUtilsMessengerCallbackDataEXT *data, void *user) {
-    if (pi_log) pi_log(severity & VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT, data->pMessage);
+    if (pi_log)
+        pi_log("pyinfer.vulkan",
+               severity & VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT ? PI_LOG_ERROR : PI_LOG_WARNING,
+               data->pMessage);
     return VK_FALSE;
 }
 
@@ -86,7 +89,9 @@ bool pi_vk_start(bool validate, pi_call *call) {
     VkInstance instance;
     VkResult result = create_instance(find, validate, &instance);
     if (validate && result == VK_ERROR_LAYER_NOT_PRESENT) {
-        if (pi_log) pi_log(false, "the Vulkan validation layer is not installed; going on without it");
+        if (pi_log)
+            pi_log("pyinfer.vulkan", PI_LOG_WARNING,
+                   "the Vulkan validation layer is not installed; going on without it");
         validate = false;
         result = create_instance(find, validate, &instance);
     }

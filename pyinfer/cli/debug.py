@@ -133,6 +133,8 @@ def conformance(options: argparse.Namespace) -> int:
     chosen = [case for case in cases if fnmatch.fnmatchcase(case.name, options.only)]
     if not chosen:
         raise UnknownNameError(options.only, [case.name for case in cases], "case")
+    skipped = {case.name: reason for case in chosen if (reason := case.unoffered_on(device.name))}
+    chosen = [case for case in chosen if case.name not in skipped]
     results: list[dict[str, Any]] = []
     with progress("Checking") as report:
         for case in chosen:
@@ -145,8 +147,12 @@ def conformance(options: argparse.Namespace) -> int:
     if options.junit:
         _write_junit(options.junit, device.name, results)
     if options.json:
-        print_json({"device": device.name, "driver": device.driver, "ok": not failed, "cases": results})
+        print_json(
+            {"device": device.name, "driver": device.driver, "ok": not failed, "cases": results, "skipped": skipped}
+        )
     else:
+        for name, reason in skipped.items():
+            print(f"SKIPPED {name}: {reason}")
         for result in failed:
             print(f"FAILED {result['name']}\n{result['fault']}\n")
         print(f"{len(results) - len(failed)} of {len(results)} cases pass on {device.name}, {device.tier()} kernels")

@@ -85,7 +85,9 @@ def isolate(trace: Trace, judge: Runtime) -> dict[str, Finding]:
             doubted = [x.name not in trace or (x.op in MATRIX_OPS and node.op in ELEMENTWISE_OPS) for x in node.sources]
             carried = [slacks[x] if doubt else None for x, doubt in zip(node.sources, doubted, strict=True)]
             other_type = trace.origin.weight_types.get(node.name, node.weight.type if node.weight else "")
-            slack, storing = slack_of(node, inputs, expected[node], carried, other_type, trace.origin.rounding)
+            slack, storing = slack_of(
+                node, inputs, expected[node], carried, other_type, max(trace.origin.rounding, judge.device.rounding)
+            )
             if node.name in trace:
                 findings[node.name] = _judge(node, trace[node.name], expected[node], inputs, slack + storing)
             slacks[node] = slack if node.name in trace else slack + storing

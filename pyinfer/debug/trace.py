@@ -38,9 +38,8 @@ class Origin:
     def of(cls, runtime: Runtime) -> Origin:
         device = runtime.device
         description = ", ".join(part for part in (device.description, device.driver, f"{runtime.tier} in use") if part)
-        return cls(
-            device.name, description, {node.name: node.weight.type for node in runtime.graph.nodes if node.weight}
-        )
+        types = {node.name: node.weight.type for node in runtime.graph.nodes if node.weight}
+        return cls(device.name, description, types, device.rounding)
 
     @classmethod
     def read(cls, facts: Any) -> Origin:

@@ -12,12 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from .. import hardware
 from ..arrays import Floats
 from ..debug.replay import Replay
 from ..errors import Error
 from ..graph import ACTIVATIONS, Graph
 from ..making.forge import random_matrix
 from ..ops import graph_of_op, rows_of_inputs
+from ..qnn.lowering import OPS as QNN_OPS
 from ..runtime import Kernel
 from ..weights import TYPES, Weight
 
@@ -38,6 +40,11 @@ class Case:
     """Of a row's relative error, in any node by itself."""
     steps: Sequence[int] = ()
 
+    def unoffered_on(self, device: str) -> str:
+        """Why the device makes no claim to pass, or nothing."""
+        lacking = {node.op for node in self.make().nodes} - set(QNN_OPS) if device.startswith("qnn") else set()
+        return f"{', '.join(sorted(lacking))} is left to the CPU" if lacking else ""
+
     def fault_on(self, device: str) -> str:
         """What is wrong, or nothing."""
         graph = self.make()
@@ -48,9 +55,10 @@ class Case:
         if not report.ok:
             return str(report)
         worst = report.nodes[report.nodes["isolated"].argmax()]
-        too_far = worst["isolated"] > self.limit
+        limit = max(self.limit, 4 * hardware.candidates(device)[0].rounding)
+        too_far = worst["isolated"] > limit
         return (
-            f"a row of {worst['name']} is off by {worst['isolated']:.2g}; the limit is {self.limit}" if too_far else ""
+            f"a row of {worst['name']} is off by {worst['isolated']:.2g}; the limit is {limit:.2g}" if too_far else ""
         )
 
 

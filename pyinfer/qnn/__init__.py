@@ -1,0 +1,1 @@
+"""Qualcomm's NPUs, through QNN: whole layers become static graphs in scaled fp16."""
