@@ -7,10 +7,11 @@
 
 #include "platform.h"
 
-/* How long a thread spins before it sleeps. At a barrier, a longer wait means that another thread has lost its core,
- * and needs this one. Between runs, it bridges the gap from one token to the next. */
-#define BARRIER_SECONDS 0.0001
+/* How long a thread spins before it sleeps. In a loop, a longer wait means that a task's thread has lost its core, and
+ * needs this one. Between runs, it bridges the gap from one token to the next. */
+#define LOOP_SECONDS 0.0001
 #define IDLE_SECONDS 0.001
+#define CLOSED (1U << 31)
 
 typedef struct {
     atomic_uint value;
@@ -20,10 +21,14 @@ typedef struct {
 typedef struct {
     pi_worker worker;
     pthread_t thread;
+    unsigned loop, held; /* the loop that it is in, and how many tasks it has claimed there and not yet reported */
+    char own_cache_line[96];
 } member;
 
 struct pi_pool {
-    counter next_task, arrived, barriers_passed, runs, sleepers;
+    _Atomic uint64_t next_task; /* with the loop's number in the high half */
+    counter tasks_done, loops_done, runs, sleepers;
+    counter inside; /* the threads in the run, the calling one aside; plus CLOSED if no more may enter */
     int threads, started;
     long process;                                         /* in which the threads were started, or 0 */
     void (*work)(void *context, const pi_worker *worker); /* NULL tells the threads to end */
@@ -51,54 +56,64 @@ static void await_change(pi_pool *pool, const counter *watched, unsigned seen, d
     }
 }
 
-static void advance(pi_pool *pool, counter *watched) {
-    atomic_fetch_add(&watched->value, 1);
+static void change(pi_pool *pool, counter *watched, int by) {
+    atomic_fetch_add(&watched->value, (unsigned)by);
     if (!atomic_load(&pool->sleepers.value)) return;
     pthread_mutex_lock(&pool->mutex);
     pthread_cond_broadcast(&pool->wake);
     pthread_mutex_unlock(&pool->mutex);
 }
 
-void pi_barrier(const pi_worker *worker) {
-    pi_pool *pool = worker->pool;
-    unsigned passed = atomic_load(&pool->barriers_passed.value);
-    if (atomic_fetch_add(&pool->arrived.value, 1) + 1 < (unsigned)pool->threads) {
-        await_change(pool, &pool->barriers_passed, passed, BARRIER_SECONDS);
-        return;
-    }
-    atomic_store_explicit(&pool->arrived.value, 0, memory_order_relaxed);
-    atomic_store_explicit(&pool->next_task.value, 0, memory_order_relaxed);
-    advance(pool, &pool->barriers_passed);
-}
-
 bool pi_claim(const pi_worker *worker, int total, pi_range *range) {
     pi_pool *pool = worker->pool;
-    unsigned begin = atomic_load_explicit(&pool->next_task.value, memory_order_relaxed);
-    while ((int)begin < total) {
-        int end = (int)begin + PI_CEIL_DIV(total - (int)begin, 2 * pool->threads);
-        if (atomic_compare_exchange_weak(&pool->next_task.value, &begin, (unsigned)end)) {
-            *range = (pi_range){(int)begin, end};
-            return true;
-        }
+    member *self = &pool->members[worker->index];
+    int turns = PI_MAX(total, 1); /* an empty loop must end too */
+    if (self->held && atomic_fetch_add(&pool->tasks_done.value, self->held) + self->held == (unsigned)turns) {
+        atomic_store_explicit(&pool->tasks_done.value, 0, memory_order_relaxed);
+        atomic_store_explicit(&pool->next_task, (uint64_t)(self->loop + 1) << 32, memory_order_release);
+        change(pool, &pool->loops_done, 1);
     }
+    uint64_t next = atomic_load(&pool->next_task);
+    while (next >> 32 == self->loop && (int)(uint32_t)next < turns) {
+        int begin = (int)(uint32_t)next, count = PI_CEIL_DIV(turns - begin, 2 * pool->threads);
+        if (!atomic_compare_exchange_weak(&pool->next_task, &next, next + (uint64_t)count)) continue;
+        self->held = (unsigned)count;
+        *range = (pi_range){begin, PI_MIN(begin + count, total)};
+        return true;
+    }
+    self->held = 0;
+    await_change(pool, &pool->loops_done, self->loop++, LOOP_SECONDS);
     return false;
 }
 
+static bool enter(pi_pool *pool) {
+    unsigned inside = atomic_load(&pool->inside.value);
+    while (!(inside & CLOSED) && !atomic_compare_exchange_weak(&pool->inside.value, &inside, inside + 1)) continue;
+    return !(inside & CLOSED);
+}
+
 static void *serve(void *argument) {
-    const pi_worker *worker = argument;
-    pi_pool *pool = worker->pool;
-    for (unsigned done = 0;; done++) {
-        await_change(pool, &pool->runs, done, IDLE_SECONDS);
+    member *self = argument;
+    pi_pool *pool = self->worker.pool;
+    for (unsigned seen = 0;;) {
+        await_change(pool, &pool->runs, seen, IDLE_SECONDS);
+        seen = atomic_load(&pool->runs.value);
+        if (!enter(pool)) continue;
         if (!pool->work) return NULL;
-        pool->work(pool->context, worker);
-        pi_barrier(worker);
+        self->loop = 0;
+        pool->work(pool->context, &self->worker);
+        change(pool, &pool->inside, -1);
     }
 }
 
 static void announce(pi_pool *pool, void (*work)(void *, const pi_worker *), void *context) {
     pool->work = work;
     pool->context = context;
-    advance(pool, &pool->runs);
+    pool->members[0].loop = 0;
+    atomic_store(&pool->next_task, 0);
+    atomic_store(&pool->loops_done.value, 0);
+    atomic_store(&pool->inside.value, 0);
+    change(pool, &pool->runs, 1);
 }
 
 static void stop_threads(pi_pool *pool) {
@@ -114,9 +129,10 @@ static bool start_threads(pi_pool *pool, pi_call *call) {
     *pool = (pi_pool){.threads = pool->threads, .process = pi_process_id()};
     pthread_mutex_init(&pool->mutex, NULL);
     pthread_cond_init(&pool->wake, NULL);
+    for (int i = 0; i < pool->threads; i++) pool->members[i] = (member){.worker = {pool, i}};
     for (pool->started = 1; pool->started < pool->threads; pool->started++) {
         member *next = &pool->members[pool->started];
-        int error = pthread_create(&next->thread, NULL, serve, &next->worker);
+        int error = pthread_create(&next->thread, NULL, serve, next);
         if (error) {
             stop_threads(pool);
             return pi_fail(call, PI_DEVICE_FAILED, "can't start %d threads: %s", pool->threads, strerror(error));
@@ -129,7 +145,9 @@ bool pi_pool_run(pi_pool *pool, void (*work)(void *, const pi_worker *), void *c
     if (pool->process != pi_process_id() && !start_threads(pool, call)) return false;
     announce(pool, work, context);
     work(context, &pool->members[0].worker);
-    pi_barrier(&pool->members[0].worker);
+    for (unsigned inside = atomic_fetch_or(&pool->inside.value, CLOSED) | CLOSED; inside != CLOSED;
+         inside = atomic_load(&pool->inside.value))
+        await_change(pool, &pool->inside, inside, LOOP_SECONDS);
     return true;
 }
 
@@ -137,7 +155,6 @@ pi_pool *pi_pool_create(int threads, pi_call *call) {
     pi_pool *pool = pi_alloc(1, sizeof *pool + (size_t)threads * sizeof(member), call);
     if (!pool) return NULL;
     pool->threads = threads;
-    for (int i = 0; i < threads; i++) pool->members[i].worker = (pi_worker){pool, i};
     return pool;
 }
 

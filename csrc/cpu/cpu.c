@@ -146,7 +146,7 @@ static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call
     cpu_program *program = pi_alloc(1, sizeof *program + (size_t)plan->stage_count * sizeof(pi_cpu_task), call);
     if (!program) return NULL;
     size_t form_bytes = 0,
-           order_bytes = ((size_t)plan->max_rows * PI_MAX_CHOSEN + PI_MAX_EXPERTS + 1) * sizeof(int32_t);
+           order_bytes = ((size_t)plan->max_rows * PI_MAX_CHOSEN) * sizeof(int32_t) + sizeof(pi_cpu_sorting);
     for (const pi_stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++) {
         if (!pi_multiplies(stage->op) || stage->part != device->part) continue;
         size_t slots = (size_t)PI_MAX(plan->max_rows * pi_slots(stage), ((cpu_device *)device)->threads);
@@ -166,8 +166,7 @@ static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call
         resolve_task((cpu_device *)device, program, &plan->stages[s], &program->tasks[s]);
         for (pi_cpu_form form = 0; form < PI_FORMS; form++)
             program->tasks[s].prepared[form] = program->prepared.data + form * form_bytes;
-        program->tasks[s].expert_starts = (int32_t *)(program->prepared.data + PI_FORMS * form_bytes);
-        program->tasks[s].order = program->tasks[s].expert_starts + PI_MAX_EXPERTS + 1;
+        program->tasks[s].sorting = (pi_cpu_sorting *)(program->prepared.data + PI_FORMS * form_bytes);
     }
     return &program->base;
 }
@@ -192,7 +191,7 @@ typedef struct {
     const cpu_program *program;
     const pi_step *step;
     pi_call *call;
-    atomic_int end_stage; /* cut short by an interruption, before the barrier that all workers then leave from */
+    atomic_int end_stage; /* cut short by an interruption */
 } running;
 
 static void run_stages(void *context, const pi_worker *worker) {
@@ -205,7 +204,6 @@ static void run_stages(void *context, const pi_worker *worker) {
         if (times) job->step->seconds[s] -= pi_seconds();
         job->tier->kernels[task->stage->op](task, job->step, rows, worker);
         if (worker->index == 0 && !pi_keep_going(job->call, 0)) atomic_store(&job->end_stage, s + 1);
-        pi_barrier(worker);
         if (times) job->step->seconds[s] += pi_seconds();
     }
 }

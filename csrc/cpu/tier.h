@@ -1,6 +1,8 @@
 /* What the CPU back end shares with its kernels, which are compiled once for each instruction set. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "backend.h"
 #include "pool.h"
 
@@ -66,6 +68,12 @@ static inline size_t pi_cpu_row_bytes(pi_cpu_form form, int columns) {
                                 : ((size_t)PI_ROUND_UP(columns, 16) + 16) * sizeof(float);
 }
 
+/* The slots sorted by expert. */
+typedef struct {
+    atomic_int busy_count; /* which a late thread may read while it changes */
+    int32_t busy[PI_MAX_EXPERTS], starts[PI_MAX_EXPERTS + 1], order[];
+} pi_cpu_sorting;
+
 /* A stage with its memory resolved. */
 typedef struct {
     const pi_stage *stage;
@@ -73,8 +81,8 @@ typedef struct {
     pi_cpu_matrix matrices[PI_MAX_SEGMENTS];
     size_t cache_offset; /* of this layer in a page */
     int rotation_width;
-    uint8_t *prepared[PI_FORMS];    /* a linear's input */
-    int32_t *order, *expert_starts; /* the slots sorted by expert, and where each expert's begin */
+    uint8_t *prepared[PI_FORMS]; /* a linear's input */
+    pi_cpu_sorting *sorting;
 } pi_cpu_task;
 
 static inline uint8_t *pi_cpu_page_data(const pi_cpu_task *task, const pi_step *step, int row, int page) {
@@ -82,7 +90,7 @@ static inline uint8_t *pi_cpu_page_data(const pi_cpu_task *task, const pi_step *
     return ((pi_cpu_page *)step->pages[index])->data + task->cache_offset;
 }
 
-/* Every worker enters a kernel. The caller puts a barrier after it. */
+/* Every worker enters a kernel, which does all its work in loops over tasks. */
 typedef void pi_cpu_kernel(const pi_cpu_task *task, const pi_step *step, int rows, const pi_worker *worker);
 
 typedef struct {

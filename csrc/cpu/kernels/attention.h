@@ -151,10 +151,8 @@ static void attend_queries(const pi_cpu_task *task, const pi_step *step, int kv_
 static void run_attention(const pi_cpu_task *task, const pi_step *step, int rows, const pi_worker *worker) {
     const pi_node *node = task->stage->node;
     int kv_heads = pi_kv_heads(node), queries = rows * (node->width / node->head_dim / kv_heads);
-    if (node->keeper == node) {
+    if (node->keeper == node)
         PI_FOR_EACH_TASK (index, worker, kv_heads * rows) write_cache(task, step, index % rows, index / rows);
-        pi_barrier(worker);
-    }
     int tiles = PI_CEIL_DIV(queries, TILE_TOKENS);
     PI_FOR_EACH_TASK (index, worker, kv_heads * tiles) {
         int first = index % tiles * TILE_TOKENS;

@@ -5,7 +5,7 @@
 #define BLOCK_TOKENS 264 /* that meet a panel at a time: half a step, in whole tiles */
 
 static int slot_at(const pi_cpu_task *task, int place) {
-    return task->stage->op == PI_OP_EXPERTS ? task->order[place] : place;
+    return task->stage->op == PI_OP_EXPERTS ? task->sorting->order[place] : place;
 }
 
 static void *prepared_row(const pi_cpu_task *task, pi_cpu_form form, int place) {
@@ -73,7 +73,6 @@ static void run_panel(const pi_cpu_task *task, int segment, int expert, int pane
 
 static void run_linear(const pi_cpu_task *task, const pi_step *step, int rows, const pi_worker *worker) {
     PI_FOR_EACH_TASK (row, worker, rows) prepare_slot(task, row, worker);
-    pi_barrier(worker);
     int panels[PI_MAX_SEGMENTS] = {0}, total = 0;
     for (int s = 0; s < PI_MAX_SEGMENTS && task->stage->outputs[s]; s++)
         total += panels[s] = PI_CEIL_DIV(task->stage->outputs[s]->width, PANEL_ROWS);
@@ -86,27 +85,25 @@ static void run_linear(const pi_cpu_task *task, const pi_step *step, int rows, c
 
 static void sort_slots(const pi_cpu_task *task, int rows) {
     int experts = task->stage->node->weight->matrices, chosen = pi_slots(task->stage);
-    int32_t *starts = task->expert_starts;
+    int32_t *starts = task->sorting->starts, busy_count = 0;
     const float *routes = task->inputs[1];
     memset(starts, 0, (size_t)(experts + 1) * sizeof *starts);
     for (int slot = 0; slot < rows * chosen; slot++) starts[(int)routes[slot / chosen * chosen + slot]]++;
     for (int e = 0; e < experts; e++) starts[e + 1] += starts[e];
     for (int slot = rows * chosen - 1; slot >= 0; slot--)
-        task->order[--starts[(int)routes[slot / chosen * chosen + slot]]] = slot;
+        task->sorting->order[--starts[(int)routes[slot / chosen * chosen + slot]]] = slot;
+    for (int e = 0; e < experts; e++)
+        if (starts[e] < starts[e + 1]) task->sorting->busy[busy_count++] = e;
+    task->sorting->busy_count = busy_count;
 }
 
 static void run_experts(const pi_cpu_task *task, const pi_step *step, int rows, const pi_worker *worker) {
-    if (worker->index == 0) sort_slots(task, rows);
-    pi_barrier(worker);
+    PI_FOR_EACH_TASK (only, worker, 1) sort_slots(task, rows);
     PI_FOR_EACH_TASK (place, worker, rows * pi_slots(task->stage)) prepare_slot(task, place, worker);
-    pi_barrier(worker);
-    const pi_tensor *weight = task->stage->node->weight;
-    const int32_t *starts = task->expert_starts;
-    int busy[PI_MAX_EXPERTS], busy_count = 0, panels = pi_bands_in_matrix(weight, PANEL_ROWS);
-    for (int e = 0; e < weight->matrices; e++)
-        if (starts[e] < starts[e + 1]) busy[busy_count++] = e;
-    PI_FOR_EACH_TASK (index, worker, busy_count * panels) {
-        int expert = busy[index / panels];
-        run_panel(task, 0, expert, index % panels, starts[expert], starts[expert + 1]);
+    const pi_cpu_sorting *sorting = task->sorting;
+    int panels = pi_bands_in_matrix(task->stage->node->weight, PANEL_ROWS), total = sorting->busy_count * panels;
+    PI_FOR_EACH_TASK (index, worker, total) {
+        int expert = sorting->busy[index / panels];
+        run_panel(task, 0, expert, index % panels, sorting->starts[expert], sorting->starts[expert + 1]);
     }
 }

@@ -106,6 +106,7 @@ static void run_on_rows(const pi_cpu_task *task, const pi_step *step, int rows, 
 static void run_keep_rows(const pi_cpu_task *task, const pi_step *step, int rows, const pi_worker *worker) {
     size_t width = (size_t)task->stage->node->width;
     float *value = task->inputs[0];
-    for (int row = 0; worker->index == 0 && row < rows; row++)
-        memmove(value + row * width, value + step->kept[row] * width, width * sizeof *value);
+    PI_FOR_EACH_TASK (only, worker, 1)
+        for (int row = 0; row < rows; row++)
+            memmove(value + row * width, value + step->kept[row] * width, width * sizeof *value);
 }

@@ -36,14 +36,14 @@ INLINE void store_some(float *to, vf x, int count) {
 }
 
 INLINE vi lane_numbers(void) {
-    vi numbers;
+    vi numbers = {0};
     UNROLLED (i, LANES) numbers[i] = i;
     return numbers;
 }
 
 /* Lane i takes the value of lane i ^ distance, which is the step of a reduction. */
 INLINE vi swap_lanes(vi x, int distance) {
-    vi swapped;
+    vi swapped = {0};
     UNROLLED (i, LANES) swapped[i] = x[i ^ distance];
     return swapped;
 }
