@@ -1,12 +1,15 @@
 /* The interface between the engine and a device. A device holds one graph's weights and runs whole plans. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "plan.h"
 
 /* What all the layers of one kind keep for PI_PAGE_TOKENS positions, or their recurrent state. The layout is the back
  * end's. A new page holds zeros, and a reused one whatever its last sequence left. */
 typedef struct pi_page {
-    struct pi_page *next_free, *next_made; /* the engine's */
+    struct pi_page *next_free, *next_made; /* these are the engine's */
+    atomic_int sharers;                    /* the sequences that use it, less one */
 } pi_page;
 
 typedef struct {

@@ -35,7 +35,10 @@ static bool prepare(pi_engine *engine, pi_call *call) {
     step->runs = pi_alloc(PI_MAX_KEPT_ROWS, sizeof *step->runs, call);
     step->kept = pi_alloc(PI_MAX_ROWS, sizeof *step->kept, call);
     step->rotations = pi_alloc(PI_MAX_ROWS * (size_t)engine->graph.rotation_width, sizeof(float), call);
-    engine->candidates = pi_alloc((size_t)pi_logits_node(&engine->graph)->width, sizeof(pi_candidate), call);
+    size_t tokens = (size_t)pi_logits_node(&engine->graph)->width;
+    engine->scratch =
+        (pi_sampler_scratch){pi_alloc(tokens, sizeof(pi_candidate), call), pi_alloc(tokens, sizeof(float), call),
+                             pi_alloc(tokens, sizeof(int32_t), call)};
     if (call->status != PI_OK || !engine->device->backend->load(engine->device, &engine->graph, call)) return false;
     pi_plan_options options = {.max_rows = PI_MAX_ROWS, .max_kept_rows = PI_MAX_KEPT_ROWS};
     engine->program = engine->serving = compile(engine, &engine->serving_plan, options, call);
@@ -71,7 +74,9 @@ void pi_engine_destroy(pi_engine *engine) {
     free(engine->step.kept);
     free((void *)engine->step.pages);
     free(engine->step.rotations);
-    free(engine->candidates);
+    free(engine->scratch.candidates);
+    free(engine->scratch.logits);
+    free(engine->scratch.counts);
     free(engine);
 }
 
@@ -150,30 +155,35 @@ static bool is_eos(const pi_batch *batch, int32_t token) {
 static bool extend(pi_engine *engine, const pi_batch *batch, pi_sequence *sequence, int kept_row, pi_call *call) {
     const pi_node *node = pi_logits_node(&engine->graph);
     const float *logits = pi_exported(engine->program, node) + (size_t)kept_row * node->width;
-    int32_t token = pi_sample(&sequence->sampler, logits, node->width, engine->candidates);
+    int32_t token =
+        pi_sample(&sequence->sampler, logits, node->width, sequence->tokens, sequence->token_count, &engine->scratch);
     if (token >= engine->graph.vocabulary) return pi_fail(call, PI_BAD_MODEL, "token %d has no embedding", token);
     if (token < 0) {
         sequence->stop = PI_STOP_NOT_FINITE;
     } else if (!sequence->ignore_eos && is_eos(batch, token)) {
         sequence->stop = PI_STOP_EOS;
     } else {
-        if (sequence->wants_logprobs) {
-            if (!pi_reserve((void *)&sequence->logprobs, &sequence->logprob_capacity, sequence->logprob_count + 1,
-                            sizeof(float), call))
+        if (sequence->logprobs_each) {
+            int count = sequence->logprob_count;
+            if (!pi_reserve((void *)&sequence->logprobs, &sequence->logprob_capacity, count + sequence->logprobs_each,
+                            sizeof(pi_candidate), call))
                 return false;
-            sequence->logprobs[sequence->logprob_count++] = pi_log_probability(logits, node->width, token);
+            pi_log_probabilities(logits, node->width, token, sequence->logprobs_each - 1, sequence->logprobs + count);
+            sequence->logprob_count += sequence->logprobs_each;
         }
         if (!pi_sequence_append(sequence, &token, 1, call)) return false;
         if (sequence->token_count > engine->context) sequence->stop = PI_STOP_CONTEXT;
         if (--sequence->tokens_left == 0) sequence->stop = PI_STOP_LENGTH;
     }
-    if (sequence->stop != PI_RUNNING) pi_sequence_release(sequence, &engine->pages);
+    if (sequence->stop != PI_RUNNING && !sequence->keeps_cache) pi_sequence_release(sequence, &engine->pages);
     return true;
 }
 
 /* How many guessed tokens the step can check. A recurrent state couldn't forget the wrong ones. */
 static int draft_rows(const pi_engine *engine, pi_sequence *sequence) {
-    if (waiting(sequence) != 1 || engine->watch || engine->graph.uses_pages[PI_PAGE_STATE]) return 0;
+    if (waiting(sequence) != 1 || sequence->sampler.penalties.allowed || engine->watch ||
+        engine->graph.uses_pages[PI_PAGE_STATE])
+        return 0;
     pi_draft_look_up(&sequence->draft, sequence->tokens, sequence->token_count);
     return PI_MIN(sequence->draft.count, PI_MIN(sequence->tokens_left - 1, engine->context - sequence->token_count));
 }

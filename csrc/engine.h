@@ -18,7 +18,7 @@ typedef struct {
     pi_page_pool pages;
     pi_step step;
     int step_page_capacity;
-    pi_candidate *candidates;
+    pi_sampler_scratch scratch;
 } pi_engine;
 
 /* Takes over a validated graph and a device, even if it fails. */

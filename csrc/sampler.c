@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "half.h"
 
@@ -57,18 +58,51 @@ static double next_uniform(uint64_t *state) {
     return (double)((z ^ z >> 31) >> 11) * 0x1p-53;
 }
 
-/* Applies top-p and min-p to logits whose maximum is 0. Returns how many candidates stay at the front. */
-static int filter(const pi_sampler *sampler, pi_candidate *candidates, int count) {
+/* The steps below take candidates whose best logit is 0, and return how many stay at the front. */
+
+static double total_weight(const pi_candidate *candidates, int count) {
     double total = 0;
-    for (int i = 0; sampler->top_p < 1 && i < count; i++) total += expf(candidates[i].logit);
-    /* Candidates below the second bound can't add up to the mass that top-p leaves out, so they need no sorting. */
-    double floor = fmin(0, log(fmax(sampler->min_p, (1 - sampler->top_p) * total / count)));
+    for (int i = 0; i < count; i++) total += expf(candidates[i].logit);
+    return total;
+}
+
+static int keep_from(double floor, pi_candidate *candidates, int count) {
     int kept = 0;
     for (int i = 0; i < count; i++)
-        if (candidates[i].logit >= floor) candidates[kept++] = candidates[i];
+        if (candidates[i].logit >= fmin(floor, 0)) candidates[kept++] = candidates[i];
+    return kept;
+}
+
+static void put_best_at_zero(pi_candidate *candidates, int count) {
+    float best = -INFINITY;
+    for (int i = 0; i < count; i++) best = PI_MAX(best, candidates[i].logit);
+    for (int i = 0; i < count; i++) candidates[i].logit -= best;
+}
+
+/* Keeps those whose surprise is nearest to the expected one. `logits` is scratch, with room for each token. */
+static int keep_typical(double mass, pi_candidate *candidates, int count, float *logits) {
+    double total = total_weight(candidates, count), expected = 0, sum = 0;
+    for (int i = 0; i < count; i++) expected += expf(candidates[i].logit) / total * candidates[i].logit;
+    for (int i = 0; i < count; i++) {
+        logits[candidates[i].token] = candidates[i].logit;
+        candidates[i].logit = -(float)fabs(candidates[i].logit - expected);
+    }
+    qsort(candidates, (size_t)count, sizeof *candidates, best_first);
+    int kept = 0;
+    for (; kept < count && sum <= mass * total; kept++) {
+        candidates[kept].logit = logits[candidates[kept].token];
+        sum += expf(candidates[kept].logit);
+    }
+    put_best_at_zero(candidates, kept);
+    return kept;
+}
+
+static int keep_likeliest(const pi_sampler *sampler, pi_candidate *candidates, int count) {
+    double total = sampler->top_p < 1 ? total_weight(candidates, count) : 0, mass = 0;
+    /* Candidates below the second bound can't add up to the mass that top-p leaves out, so they need no sorting. */
+    int kept = keep_from(log(fmax(sampler->min_p, (1 - sampler->top_p) * total / count)), candidates, count);
     if (sampler->top_p >= 1) return kept;
     qsort(candidates, (size_t)kept, sizeof *candidates, best_first);
-    double mass = 0;
     for (int i = 0; i < kept; i++) {
         mass += expf(candidates[i].logit);
         if (mass >= sampler->top_p * total) return i + 1;
@@ -76,40 +110,87 @@ static int filter(const pi_sampler *sampler, pi_candidate *candidates, int count
     return kept;
 }
 
-static int32_t draw(pi_sampler *sampler, pi_candidate *candidates, int count) {
-    double total = 0;
-    for (int i = 0; i < count; i++) {
-        candidates[i].logit = expf((float)fmax(candidates[i].logit / sampler->temperature, -200)); /* now a weight */
-        total += candidates[i].logit;
-    }
-    double target = next_uniform(&sampler->random_state) * total, mass = 0;
-    for (int i = 0; i < count - 1; i++) {
-        mass += candidates[i].logit;
-        if (mass > target) return candidates[i].token;
-    }
-    return candidates[count - 1].token;
+/* XTC: of those that reach the threshold, only the least likely stays. */
+static int exclude_top_choices(double threshold, pi_candidate *candidates, int count) {
+    qsort(candidates, (size_t)count, sizeof *candidates, best_first);
+    double least = threshold * total_weight(candidates, count);
+    int dropped = 0;
+    while (dropped + 1 < count && expf(candidates[dropped + 1].logit) >= least) dropped++;
+    memmove(candidates, candidates + dropped, (size_t)(count - dropped) * sizeof *candidates);
+    put_best_at_zero(candidates, count - dropped);
+    return count - dropped;
 }
 
-float pi_log_probability(const float *logits, int count, int32_t token) {
+static void heat(double temperature, pi_candidate *candidates, int count) {
+    for (int i = 0; i < count; i++) candidates[i].logit = (float)fmax(candidates[i].logit / temperature, -200);
+}
+
+/* Returns the chosen one with its probability. */
+static pi_candidate draw(pi_sampler *sampler, const pi_candidate *candidates, int count) {
+    double total = total_weight(candidates, count), left = next_uniform(&sampler->random_state) * total;
+    int chosen = 0;
+    for (; chosen < count - 1; chosen++) {
+        left -= expf(candidates[chosen].logit);
+        if (left < 0) break;
+    }
+    return (pi_candidate){(float)(expf(candidates[chosen].logit) / total), candidates[chosen].token};
+}
+
+/* Steers the surprise of the chosen tokens, in bits, towards tau. */
+static int32_t mirostat(pi_sampler *sampler, pi_candidate *candidates, int count) {
+    heat(sampler->temperature, candidates, count);
+    count = keep_from(log(total_weight(candidates, count)) - sampler->mirostat_mu * log(2), candidates, count);
+    pi_candidate chosen = draw(sampler, candidates, count);
+    sampler->mirostat_mu -= sampler->mirostat_eta * (-log2f(chosen.logit) - sampler->mirostat_tau);
+    return chosen.token;
+}
+
+static double deviation(const float *logits, int count) {
+    double sum = 0, squares = 0, allowed = 0;
+    for (int i = 0; i < count; i++) {
+        if (logits[i] <= PI_BANNED / 2) continue;
+        sum += logits[i];
+        squares += (double)logits[i] * logits[i];
+        allowed++;
+    }
+    return sqrt(fmax(squares / allowed - sum / allowed * (sum / allowed), 0));
+}
+
+void pi_log_probabilities(const float *logits, int count, int32_t token, int top, pi_candidate *out) {
     float best = logits[token];
     for (int i = 0; i < count; i++) best = PI_MAX(best, logits[i]);
     double total = 0;
     for (int i = 0; i < count; i++) total += expf(logits[i] - best);
-    return (float)((double)logits[token] - best - log(total));
+    out[0] = (pi_candidate){logits[token], token};
+    if (top) select_best(logits, count, top, out + 1);
+    qsort(out + 1, (size_t)top, sizeof *out, best_first);
+    for (int i = 0; i <= top; i++) out[i].logit = (float)((double)out[i].logit - best - log(total));
 }
 
-int32_t pi_sample(pi_sampler *sampler, const float *logits, int count, pi_candidate *scratch) {
-    int k = sampler->temperature == 0 ? 1 : sampler->top_k;
-    if (k > 0 && k < count) {
-        if (!select_best(logits, count, k, scratch)) return -1;
-        count = k;
+int32_t pi_sample(pi_sampler *sampler, const float *logits, int count, const int32_t *history, int length,
+                  const pi_sampler_scratch *scratch) {
+    if (pi_penalties_apply_to_any(&sampler->penalties)) {
+        logits = memcpy(scratch->logits, logits, (size_t)count * sizeof *logits);
+        if (!pi_all_finite(logits, count)) return -1;
+        pi_apply_penalties(&sampler->penalties, scratch->logits, count, history, length, scratch->counts);
+    }
+    pi_candidate *candidates = scratch->candidates;
+    int kept = sampler->temperature == 0 ? 1 : sampler->mirostat ? 0 : sampler->top_k;
+    if (kept > 0 && kept < count) {
+        if (!select_best(logits, count, kept, candidates)) return -1;
     } else {
         if (!pi_all_finite(logits, count)) return -1;
-        for (int i = 0; i < count; i++) scratch[i] = (pi_candidate){logits[i], i};
+        for (kept = 0; kept < count; kept++) candidates[kept] = (pi_candidate){logits[kept], kept};
     }
-    if (count == 1) return scratch[0].token;
-    float best = -INFINITY;
-    for (int i = 0; i < count; i++) best = PI_MAX(best, scratch[i].logit);
-    for (int i = 0; i < count; i++) scratch[i].logit -= best;
-    return draw(sampler, scratch, filter(sampler, scratch, count));
+    if (kept == 1) return candidates[0].token;
+    put_best_at_zero(candidates, kept);
+    kept = keep_from(PI_BANNED / 4, candidates, kept);
+    if (sampler->mirostat) return mirostat(sampler, candidates, kept);
+    if (sampler->top_n_sigma > 0) kept = keep_from(-sampler->top_n_sigma * deviation(logits, count), candidates, kept);
+    if (sampler->typical_p < 1) kept = keep_typical(sampler->typical_p, candidates, kept, scratch->logits);
+    kept = keep_likeliest(sampler, candidates, kept);
+    if (sampler->xtc_probability > 0 && next_uniform(&sampler->random_state) < sampler->xtc_probability)
+        kept = exclude_top_choices(sampler->xtc_threshold, candidates, kept);
+    heat(sampler->temperature, candidates, kept);
+    return draw(sampler, candidates, kept).token;
 }

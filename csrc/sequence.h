@@ -20,8 +20,9 @@ typedef struct {
     pi_sampler sampler;
     pi_draft draft;
     int tokens_left;
-    bool ignore_eos, wants_logprobs;
-    float *logprobs; /* for each generated token, under the model's own distribution */
+    bool ignore_eos, keeps_cache; /* the second: once it has stopped */
+    int logprobs_each;            /* 0, or 1 for a generated token's own and then those of the likeliest */
+    pi_candidate *logprobs;       /* under the model's own distribution */
     int logprob_count, logprob_capacity;
     pi_stop stop;
 } pi_sequence;
@@ -43,6 +44,11 @@ void pi_sequence_release(pi_sequence *sequence, pi_page_pool *pool);
 
 /* Keeps the first `length` tokens. If the pages can't go back to there, all of those tokens wait to be fed again. */
 void pi_sequence_truncate(pi_sequence *sequence, pi_page_pool *pool, int length);
+
+/* Has a sequence that is yet to be fed use the other's pages for its first tokens, at most `length`, which the two must
+ * have in common. It takes only whole pages, and does nothing if those that it would need are gone. */
+bool pi_sequence_share(pi_sequence *sequence, const pi_sequence *other, const pi_graph *graph, int length,
+                       pi_call *call);
 
 bool pi_sequence_append(pi_sequence *sequence, const int32_t *tokens, int count, pi_call *call);
 void pi_sequence_free(pi_sequence *sequence);

@@ -8,13 +8,15 @@ from .debug.replay import Replay
 from .debug.report import Report
 from .debug.trace import Trace
 from .errors import ContextOverflowError, DeviceError, Error, InputError, ModelError, NumericalError
-from .generation import Output
+from .generation.job import Output
+from .generation.options import Settings
 from .graph import Graph
 from .hardware import Device, devices
 from .model import Model, Sequence, Stream, load
 from .models import register_architecture
 from .ops import run_graph, run_op
 from .placement import Placement
+from .text.replies import ToolCall
 from .text.tokenizer import Tokenizer
 from .weights import Weight, dequantize, quantize
 
@@ -34,8 +36,10 @@ __all__ = [
     "Replay",
     "Report",
     "Sequence",
+    "Settings",
     "Stream",
     "Tokenizer",
+    "ToolCall",
     "Trace",
     "Weight",
     "compare",

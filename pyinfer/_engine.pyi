@@ -107,21 +107,23 @@ class Sequence:
     def evaluate(self) -> None:
         """Feeds with every row kept, for the watch to collect."""
 
-    def configure(
-        self,
-        max_tokens: int,
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        min_p: float,
-        seed: int,
-        ignore_eos: bool,
-        logprobs: bool,
-        looks_up: bool,
-        /,
-    ) -> None: ...
+    def configure(self, max_tokens: int, /, **settings: Any) -> None:
+        """Starts a generation, greedy unless the settings say otherwise. csrc/python/sequence.c lists them."""
+
+    def allow(self, mask: bytes, /) -> None:
+        """From now on it samples only the tokens whose bits are set."""
+
+    def share(self, other: Sequence, length: int, /) -> None:
+        """Uses the other's whole pages for the first tokens, of which the two have `length` in common."""
+
+    def drop_waiting(self) -> None: ...
+    def drop_cache(self) -> None:
+        """All its tokens then wait to be fed again."""
+
     def tokens(self, start: int, /) -> NDArray[np.int32]: ...
-    def logprobs(self, start: int, /) -> NDArray[np.float32]: ...
+    def logprobs(self, start: int, /) -> NDArray[np.int32]:
+        """Pairs of a float's bits and a token."""
+
     def truncate(self, length: int, /) -> None: ...
     def resume(self) -> None:
         """Lets a sequence that stopped at a full context generate again, with its sampler as it was."""

@@ -67,7 +67,7 @@ def _timer(model: Model, work: Work) -> Callable[[], object]:
     def feed() -> None:
         for part in [fresh] if work.name == "prefill" else fresh[:, None]:
             sequence.feed(part).argmax()
-        model._runtime.truncate(sequence._state, work.depth)
+        sequence._state.truncate(work.depth)
         if sequence._state.cached < work.depth:
             raise InputError("this model's cache can't be wound back, so it can't be timed at a depth")
 

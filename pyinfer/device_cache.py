@@ -41,10 +41,8 @@ class Entry:
                 return data
         return b""
 
-    def write(self, data: bytes | None) -> None:
+    def write(self, data: bytes) -> None:
         """Without a folder to write to, later loads are only slower."""
-        if data is None:
-            return
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with atomically(self._path) as partial:

@@ -180,6 +180,16 @@ class Graph:
             copies[node] = self._add(replace(node, inputs=inputs, attributes=node.attributes | keeper))
         return copies
 
+    def cache_bytes(self, tokens: int, first: int = 0) -> float:
+        """About what a sequence of that length keeps for the nodes from `first` on."""
+        nodes = self.nodes[first:]
+        state = sum(
+            4 * node.width * node.attributes.get("head_dim", 4) for node in nodes if node.op in ("conv", "delta")
+        )
+        return state + sum(
+            4.25 * tokens * x.width for node in nodes if node.op == "attention" for x in node.inputs[1:2]
+        )
+
     def layer_starts(self) -> list[int]:
         """The number of each layer's first node, and then of the first node after the layers."""
         names = [node.name for node in self.nodes]

@@ -8,16 +8,21 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
-from . import generation, hardware, models, trust
+import numpy as np
+
+from . import hardware, models, trust
 from .arrays import Floats, Ids, IdsLike, as_ids
 from .debug.patching import Replacement, patches_for
 from .debug.statistics import Profile, Statistics, gather_statistics
 from .debug.trace import Names, Trace, take_trace, traces_of_steps
 from .display import Records
-from .errors import DeviceError, InputError
-from .generation import Job, Options, Output, Settings
+from .errors import ContextOverflowError, DeviceError, InputError
+from .generation.batch import TURN_SECONDS, Batch
+from .generation.caches import Caches
+from .generation.job import Job, Output
+from .generation.options import Settings
 from .gguf_file import GGUFFile, Weights
 from .hardware import Device
 from .placement import Placement, split
@@ -25,10 +30,12 @@ from .progress import progress
 from .runtime import Runtime, Watch
 from .sources import find_gguf
 from .text.chat import ChatTemplate, Message
+from .text.replies import Reply, Tools, schema_of_calls
 from .text.tokenizer import Tokenizer
 
 Prompt = str | IdsLike
 MAX_CONTEXT = 1 << 24
+SCORED_AT_ONCE = 256
 USUAL_CONTEXT = 4096  # that a GPU keeps memory for, if none is given
 
 
@@ -40,15 +47,18 @@ def load(
     *,
     pre_tokenizer: str | None = None,
     gpu_layers: int | None = None,
+    cache_bytes: int | None = None,
 ) -> Model:
     """Loads a .gguf file, a Hugging Face checkpoint folder, "owner/repo" or "owner/repo:Q4_K_M".
 
     `context` limits the tokens in a sequence; None allows the trained length. Memory is taken as it is used.
     `pre_tokenizer` is for a file that names none, or an unknown one.
     `gpu_layers` leaves all but that many layers to the CPU; None gives a GPU as many as fit.
+    `cache_bytes` is what the caches of a batch may take before jobs wait; None follows the free memory.
     """
-    if gpu_layers is not None and not (isinstance(gpu_layers, int) and gpu_layers >= 0):
-        raise InputError(f"gpu_layers must be a whole number from 0 up, not {gpu_layers!r}")
+    for name, value in {"gpu_layers": gpu_layers, "cache_bytes": cache_bytes}.items():
+        if value is not None and not (isinstance(value, int) and value >= 0):
+            raise InputError(f"{name} must be a whole number from 0 up, not {value!r}")
     if context is not None and not (isinstance(context, int) and 0 < context <= MAX_CONTEXT):
         raise InputError(f"context must be a whole number from 1 to {MAX_CONTEXT}, not {context!r}")
     threads = hardware.thread_count(threads)
@@ -75,7 +85,7 @@ def load(
                 f"only {placement.offloaded:.0%} of the work is on {candidate.name}, and the CPU does the rest: {why}",
                 stacklevel=3,
             )
-        return Model(file, runtime, placement, pre_tokenizer)
+        return Model(file, runtime, placement, pre_tokenizer, cache_bytes)
 
     for candidate in preferred:
         try:
@@ -89,7 +99,9 @@ def load(
 class Model:
     """A loaded model; `pyinfer.load` makes one. Several threads may call it at once."""
 
-    def __init__(self, file: GGUFFile, runtime: Runtime, placement: Placement, pre_tokenizer: str | None) -> None:
+    def __init__(
+        self, file: GGUFFile, runtime: Runtime, placement: Placement, pre_tokenizer: str | None, cache_bytes: int | None
+    ) -> None:
         self.path = file.path
         self.metadata: Mapping[str, Any] = file.metadata
         self.context = runtime.context
@@ -99,6 +111,7 @@ class Model:
         self._file = file
         self._pre_tokenizer = pre_tokenizer
         self._runtime = runtime
+        self._caches = Caches(runtime, cache_bytes)
         self.vocabulary = runtime.graph.vocabulary
 
     def __repr__(self) -> str:
@@ -172,50 +185,101 @@ class Model:
         """An empty sequence with a cache of its own."""
         return Sequence(self)
 
-    def _jobs(self, prompts: Iterable[Prompt], settings: Settings) -> list[Job]:
-        return [
-            Job(self._runtime, self.tokenizer, self._ids(prompt), settings, number)
-            for number, prompt in enumerate(prompts)
-        ]
+    def _batch(self) -> Batch:
+        return Batch(self._runtime, self._caches, self.tokenizer.end_ids)
 
-    def generate(self, prompt: Prompt, max_tokens: int = Settings.max_tokens, **options: Unpack[Options]) -> Output:
-        """Continues the prompt as it is, with no template. A temperature of 0 is greedy."""
+    def _job(self, prompt: Prompt, settings: Settings, number: int = 0, reply: Reply | None = None) -> Job:
+        return Job(self._runtime, self.tokenizer, self._ids(prompt), settings, number, reply)
+
+    def _finish(self, jobs: list[Job]) -> list[Output]:
+        with progress("Generating") as report:
+            for _ in self._batch().run(jobs, TURN_SECONDS, report if jobs[1:] else None):
+                pass
+        return [job.output for job in jobs]
+
+    def _stream(self, job: Job) -> Stream:
+        return Stream(self._batch().run([job], 0), job.output)
+
+    def generate(self, prompt: Prompt, max_tokens: int = Settings.max_tokens, **options: Any) -> Output:
+        """Continues the prompt as it is, with no template. `Settings` lists the options."""
         return self.generate_many([prompt], max_tokens, **options)[0]
 
     def generate_many(
-        self, prompts: Iterable[Prompt], max_tokens: int = Settings.max_tokens, **options: Unpack[Options]
+        self, prompts: Iterable[Prompt], max_tokens: int = Settings.max_tokens, **options: Any
     ) -> list[Output]:
         """Like `generate`, decoding the prompts together. Prompt number i samples with `seed + i`."""
         if isinstance(prompts, str):
             raise InputError("generate_many takes a list of prompts, not one string")
-        settings = Settings(max_tokens, **options)
-        jobs = self._jobs(prompts, settings)
-        with progress("Generating") as report:
-            stepwise = bool(settings.stop_strings)
-            for _ in generation.run(
-                self._runtime, jobs, self.tokenizer.end_ids, stepwise, report if jobs[1:] else None
-            ):
-                pass
-        return [job.output for job in jobs]
+        settings = Settings.of(max_tokens, options)
+        return self._finish([self._job(prompt, settings, number) for number, prompt in enumerate(prompts)])
 
-    def stream(self, prompt: Prompt, max_tokens: int = Settings.max_tokens, **options: Unpack[Options]) -> Stream:
+    def stream(self, prompt: Prompt, max_tokens: int = Settings.max_tokens, **options: Any) -> Stream:
         """Like `generate`, yielding the text piece by piece."""
-        jobs = self._jobs([prompt], Settings(max_tokens, **options))
-        return Stream(generation.run(self._runtime, jobs, self.tokenizer.end_ids, stepwise=True), jobs[0].output)
+        return self._stream(self._job(prompt, Settings.of(max_tokens, options)))
 
-    def chat_tokens(self, messages: str | Iterable[Message]) -> Ids:
+    def score(self, prompt: Prompt, continuation: Prompt) -> Floats:
+        """The log-probability of each token of the continuation, after the prompt."""
+        sequence = self.sequence()
+        logits, scores = sequence.feed(prompt)[None], [np.empty(0, np.float32)]
+        tokens = sequence._ids(continuation)
+        if (length := len(sequence) + len(tokens) - 1) > self.context:
+            raise ContextOverflowError(f"{length} tokens don't fit in the context of {self.context}")
+        for start in [0, *range(1, len(tokens), SCORED_AT_ONCE)][: len(tokens)]:
+            if start:
+                logits = sequence.logits(tokens[:-1][start - 1 : start - 1 + SCORED_AT_ONCE])
+            logits -= logits.max(axis=1, keepdims=True)
+            chosen = logits[np.arange(len(logits)), tokens[start : start + len(logits)]]
+            scores.append(chosen - np.log(np.exp(logits, out=logits).sum(axis=1)))
+        return np.concatenate(scores)
+
+    def chat_tokens(
+        self,
+        messages: str | Iterable[Message],
+        *,
+        tools: Tools = (),
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> Ids:
         """The prompt that `chat` runs: the messages in the model's template. A str is one user message."""
         if self.chat_template is None:
             self._file.fail("the model has no chat template; use generate, or `pyinfer run`")
-        return self.chat_template.encode(
-            [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        )
+        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return self.chat_template.encode(messages, tools, template_arguments)
 
-    def chat(
-        self, messages: str | Iterable[Message], max_tokens: int = Settings.max_tokens, **options: Unpack[Options]
-    ) -> Output:
-        """The reply to messages like {"role": "user", "content": "Hello"}."""
-        return self.generate(self.chat_tokens(messages), max_tokens, **options)
+    def _chat_jobs(
+        self,
+        messages: str | Iterable[Message],
+        max_tokens: int,
+        count: int = 1,
+        /,
+        *,
+        tools: Tools = (),
+        tool_choice: str = "auto",
+        template_arguments: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> list[Job]:
+        prompt = self.chat_tokens(messages, tools=tools, template_arguments=template_arguments)
+        if must_call := tool_choice not in ("auto", "none"):
+            options["json_schema"] = schema_of_calls(tools, tool_choice)
+        settings = Settings.of(max_tokens, {"cache_prompt": True} | options)
+        only = "call" if must_call else "answer" if settings.constraints else None
+        end = self.tokenizer.decode(prompt[-24:], special=True)
+        if (has_channels := end.endswith("<|start|>assistant")) and only:  # the grammar leaves no room for a header
+            prompt = np.append(prompt, self.tokenizer.encode("<|channel|>final<|message|>", bos=False, special=True))
+        tools = () if tool_choice == "none" or only == "answer" else tools
+        return [self._job(prompt, settings, number, Reply(end, has_channels, tools, only)) for number in range(count)]
+
+    def chat(self, messages: str | Iterable[Message], max_tokens: int = Settings.max_tokens, **options: Any) -> Output:
+        """The reply to messages like {"role": "user", "content": "Hello"}, with its reasoning and tool calls apart.
+
+        Beside the options of `generate`, it takes `tools`, `tool_choice` and `template_arguments`.
+        """
+        return self._finish(self._chat_jobs(messages, max_tokens, **options))[0]
+
+    def chat_stream(
+        self, messages: str | Iterable[Message], max_tokens: int = Settings.max_tokens, **options: Any
+    ) -> Stream:
+        """Like `chat`, yielding the answer piece by piece."""
+        return self._stream(self._chat_jobs(messages, max_tokens, **options)[0])
 
 
 class Stream(Iterator[str]):
@@ -226,7 +290,11 @@ class Stream(Iterator[str]):
         self.output = output
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        return next(filter(None, self._pieces))
+
+    def steps(self) -> Iterator[str]:
+        """Also yields after the steps that add nothing to the text, such as those of reasoning."""
+        return self._pieces
 
 
 class Sequence:

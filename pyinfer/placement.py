@@ -60,8 +60,7 @@ def _bytes_needed(graph: Graph, first: int, tokens: int) -> float:
     nodes = graph.nodes[first:]
     weights = {weight for node in nodes for weight in (node.weight, node.bias) if weight}
     size = sum(math.prod(weight.shape) * TYPES[weight.type].repacked_bits / 8 for weight in weights)
-    size += sum(4.25 * tokens * node.inputs[1].width for node in nodes if node.op == "attention" and node.inputs[1:])
-    size += sum(4 * node.width * node.attributes["head_dim"] for node in nodes if node.op == "delta")
+    size += graph.cache_bytes(tokens, first)
     return size + SCRATCH_BYTES * MAX_ROWS * max(node.width for node in graph.nodes[: graph.layer_starts()[-1] or None])
 
 

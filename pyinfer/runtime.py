@@ -70,7 +70,8 @@ class Runtime:
         self.on_cpu = on_cpu
         """The nodes that the device leaves to the CPU."""
         self.tier = device.tier()
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
+        """Whoever calls a sequence's own methods holds this."""
         self._watch: Watch | None = None
         self._seconds: Any = None
         self._interpreter = Interpreter(graph)
@@ -86,8 +87,7 @@ class Runtime:
         with progress("Loading") as report:
             engine = self._engine = _engine.Engine(*graph.for_engine(on_cpu), devices, context, report)
         self._stages = engine.stages()
-        pipelines = device_cache.Entry(device, "pipelines") if device.backend == "vulkan" else None
-        self._save = weakref.finalize(self, lambda: pipelines and pipelines.write(engine.pipelines()))
+        self._save = weakref.finalize(self, _save_pipelines, device_cache.Entry(device, "pipelines"), engine)
         _runtimes.add(self)
 
     def _describe(self, device: Device) -> Any:
@@ -102,7 +102,7 @@ class Runtime:
         )
 
     def close(self) -> None:
-        with self._lock:
+        with self.lock:
             self._save()
             self._engine.close()
             self._driver.close()
@@ -130,7 +130,7 @@ class Runtime:
 
     def open(self, tokens: Ids | None = None) -> _engine.Sequence:
         """A new sequence, with `tokens` waiting in it."""
-        with self._lock:
+        with self.lock:
             sequence = self._engine.sequence()
             if tokens is not None:
                 sequence.enqueue(tokens)
@@ -140,19 +140,16 @@ class Runtime:
         """Frees what Python holds for a sequence that is done with. The engine frees its own part unasked."""
         self._driver.forget(sequence_id)
 
-    def truncate(self, sequence: _engine.Sequence, length: int) -> None:
-        with self._lock:
-            sequence.truncate(length)
-
     def release(self, sequence: _engine.Sequence) -> None:
         """Empties a sequence now, without waiting for the last reference to it to go."""
         self.forget(sequence.id)
-        self.truncate(sequence, 0)
+        with self.lock:
+            sequence.truncate(0)
 
     @contextmanager
     def _extending(self, sequence: _engine.Sequence | None) -> Iterator[_engine.Sequence]:
         """A call that fails leaves the sequence as it was. Without one, it gets a fresh one for the while."""
-        with self._lock:
+        with self.lock:
             used = sequence or self.open()
             length = used.length
             try:
@@ -174,38 +171,14 @@ class Runtime:
             except NumericalError:
                 raise self.explain(sequence.tokens(0), last_step=len(tokens)) from None
 
-    def configure(self, sequence: _engine.Sequence, *settings: Any) -> None:
-        with self._lock:
-            sequence.configure(*settings)
-
-    def generate(
-        self, sequences: Sequence[_engine.Sequence], starts: Sequence[int], eos: Ids, seconds: float
-    ) -> list[Ids]:
-        """Runs the sequences for a while, and returns each one's tokens from its start on."""
-        with self._lock:
+    def generate(self, sequences: Sequence[_engine.Sequence], eos: Ids, seconds: float) -> None:
+        """Runs the sequences for a while."""
+        with self.lock:
             self._engine.generate(tuple(sequences), eos, seconds)
-            return [sequence.tokens(start) for sequence, start in zip(sequences, starts, strict=True)]
 
-    def make_room(self, sequence: _engine.Sequence, keep_first: int) -> None:
-        """Drops the older half of what follows the first tokens of a full sequence. The rest are fed anew, because
-        their cached keys and values depend on the dropped ones."""
-        with self._lock:
-            newest = sequence.tokens(sequence.length - max((self.context - keep_first) // 2, 1))
-            sequence.truncate(keep_first)
-            sequence.enqueue(newest)
-            sequence.resume()
-
-    def suggest(self, sequence: _engine.Sequence, tokens: Ids) -> None:
-        with self._lock:
-            sequence.suggest(tokens)
-
-    def tokens(self, sequence: _engine.Sequence) -> Ids:
-        with self._lock:
-            return sequence.tokens(0)
-
-    def logprobs(self, sequence: _engine.Sequence) -> Floats:
-        with self._lock:
-            return sequence.logprobs(0)
+    @property
+    def is_watched(self) -> bool:
+        return self._watch is not None
 
     # Looking inside
 
@@ -213,7 +186,7 @@ class Runtime:
     def watching(self, watch: Watch) -> Iterator[None]:
         """Other threads wait meanwhile. Inside another watch, that one's patches apply first, and it collects nothing
         unless this one doesn't."""
-        with self._lock:
+        with self.lock:
             outer = self._watch
             if outer:
                 patched = {*outer.patches, *watch.patches}
@@ -308,7 +281,7 @@ class Runtime:
     def profile(self, work: Callable[[], object]) -> dict[str, float]:
         """The seconds that `work` spends in each fused kernel, by the name of the kernel's main node."""
         seconds = np.zeros(3 * len(self.graph.nodes))
-        with self._lock:
+        with self.lock:
             if self._watch:
                 raise InputError("a model can't be profiled while it is watched or patched")
             self._engine.time_into(seconds)
@@ -338,13 +311,18 @@ class Runtime:
         return NumericalError(message, node.name, position, device)
 
     def _after_fork(self) -> None:
-        if self._lock.acquire(blocking=False):
-            self._lock.release()
+        if self.lock.acquire(blocking=False):
+            self.lock.release()
             return
-        self._lock = threading.RLock()  # its holder is not in this process
+        self.lock = threading.RLock()  # its holder is not in this process
         self._engine.forked()
         self._seconds = None
         self._set_watch(None)
+
+
+def _save_pipelines(entry: device_cache.Entry, engine: _engine.Engine) -> None:
+    if compiled := engine.pipelines():
+        entry.write(compiled)
 
 
 def _cut(tokens: Ids, steps: Sequence[int]) -> list[Ids]:

@@ -56,9 +56,9 @@ def _decode_together(runtime: Runtime, tokens: np.ndarray, nodes: Sequence[int])
     for position, sequence in enumerate(sequences, 1):
         runtime.evaluate(tokens[:position], nodes, sequence=sequence)
         sequence.enqueue(tokens[position : position + 1])
-        runtime.configure(sequence, 1, 0, 0, 1, 0, 0, True, False, False)
+        sequence.configure(1)
     with runtime.watching(Watch(nodes, lambda _, step: values.extend(step), rows=TOGETHER, kept_rows=TOGETHER)):
-        runtime.generate(sequences, [0] * TOGETHER, np.empty(0, np.int32), 0)
+        runtime.generate(sequences, np.empty(0, np.int32), 0)
     return values
 
 

@@ -102,7 +102,9 @@ def flawed_driver(tmp_path_factory):
 def small_limits(request):
     if request.config.getoption("--small-limits"):
         os.environ.update(request.getfixturevalue("flawed_driver"))
-        flawed.turn_knobs(**flawed.SMALL_LIMITS)
+        knobs = flawed.turn_knobs(**flawed.SMALL_LIMITS)
+        if os.environ.get("PYINFER_VULKAN_TIER") == "matrix":
+            knobs.shared_memory = 32768  # the least on which that tier is offered
 
 
 @pytest.fixture(scope="session")
@@ -143,7 +145,7 @@ def oracle():
         try:
             return __import__(name)
         except ImportError:
-            unavailable(f"{name} is not installed; it comes with the oracles extra")
+            unavailable(f"{name} is not installed; see the extras in pyproject.toml")
 
     return load
 

@@ -10,6 +10,7 @@ from pyinfer.making.shapes import SHAPES
 from pyinfer.making.writer import PendingTensor, write_gguf
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 FLOAT_TYPES = ("F32", "F16", "BF16")
 ARCHITECTURE_SHAPES = [
     "mixtral-8x7b",

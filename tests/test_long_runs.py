@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
-from helpers import ARCHITECTURE_SHAPES, feed_in_chunks, median_error, rewrite, row_errors, some_tokens
+from helpers import ARCHITECTURE_SHAPES, TEMPLATE, feed_in_chunks, median_error, rewrite, row_errors, some_tokens
 
 import pyinfer
 from pyinfer.making.forge import OUTLIERS
 
 LIMIT = 0.03
-TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 
 
 def windows_of(history, first, context, keep):

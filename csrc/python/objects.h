@@ -24,6 +24,7 @@ typedef struct {
     PyObject base;
     engine_object *owner;
     pi_sequence sequence;
+    PyObject *settings, *allowed; /* which the sampler borrows from */
 } sequence_object;
 
 /* engine.c. Each raises an InputError where it gives NULL or false. */

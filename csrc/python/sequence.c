@@ -5,6 +5,8 @@ static void sequence_dealloc(PyObject *object) {
     sequence_object *self = (sequence_object *)object;
     if (self->owner->engine) pi_sequence_release(&self->sequence, &self->owner->engine->pages);
     pi_sequence_free(&self->sequence);
+    Py_XDECREF(self->settings);
+    Py_XDECREF(self->allowed);
     Py_DECREF((PyObject *)self->owner);
     py_free_object(object);
 }
@@ -72,21 +74,88 @@ static PyObject *sequence_evaluate(PyObject *object, PyObject *unused) {
     return py_leave(self->owner, &call, none);
 }
 
-static PyObject *sequence_configure(PyObject *object, PyObject *arguments) {
+static Py_ssize_t mask_bytes(const sequence_object *self) {
+    const pi_graph *graph = &self->owner->engine->graph;
+    int tokens = PI_MAX(pi_logits_node(graph)->width, graph->vocabulary);
+    return PI_CEIL_DIV(tokens, 32) * (Py_ssize_t)sizeof(uint32_t);
+}
+
+static PyObject *sequence_configure(PyObject *object, PyObject *arguments, PyObject *keywords) {
+    // clang-format off
+    static char *keys[] = {
+        "max_tokens", "seed", "ignore_eos", "keeps_cache", "looks_up", "logprobs_each", "temperature", "top_k", "top_p",
+        "min_p", "typical_p", "top_n_sigma", "xtc_probability", "xtc_threshold", "mirostat", "mirostat_tau",
+        "mirostat_eta", "repeat_penalty", "frequency_penalty", "presence_penalty", "repeat_last_n", "dry_multiplier",
+        "dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_breakers", "biased_tokens", "biases", NULL};
+    // clang-format on
     sequence_object *self = (sequence_object *)object;
-    pi_sequence *sequence = &self->sequence;
-    pi_sampler *sampler = &sequence->sampler;
-    unsigned long long seed;
-    int ignore_eos, logprobs, looks_up;
+    pi_sampler s = {.penalties.repeat_penalty = 1};
+    pi_penalties *p = &s.penalties;
+    unsigned long long seed = 0;
+    int max_tokens, ignore_eos = 0, keeps_cache = 0, looks_up = 0, logprobs_each = 0;
+    Py_ssize_t breaker_bytes = 0, token_bytes = 0, bias_bytes = 0;
     if (!py_is_ready(self->owner) ||
-        !PyArg_ParseTuple(arguments, "ididdKppp", &sequence->tokens_left, &sampler->temperature, &sampler->top_k,
-                          &sampler->top_p, &sampler->min_p, &seed, &ignore_eos, &logprobs, &looks_up))
+        !PyArg_ParseTupleAndKeywords(
+            arguments, keywords, "i|Kpppididdddddidddddiddiiz#y#y#", keys, &max_tokens, &seed, &ignore_eos,
+            &keeps_cache, &looks_up, &logprobs_each, &s.temperature, &s.top_k, &s.top_p, &s.min_p, &s.typical_p,
+            &s.top_n_sigma, &s.xtc_probability, &s.xtc_threshold, &s.mirostat, &s.mirostat_tau, &s.mirostat_eta,
+            &p->repeat_penalty, &p->frequency_penalty, &p->presence_penalty, &p->repeat_last_n, &p->dry_multiplier,
+            &p->dry_base, &p->dry_allowed_length, &p->dry_penalty_last_n, &p->dry_breakers, &breaker_bytes,
+            &p->biased_tokens, &token_bytes, &p->biases, &bias_bytes))
         return NULL;
-    sampler->random_state = seed;
-    sequence->ignore_eos = ignore_eos;
-    sequence->wants_logprobs = logprobs;
+    if ((p->dry_breakers && breaker_bytes < mask_bytes(self)) || token_bytes != bias_bytes || logprobs_each < 0 ||
+        logprobs_each > pi_logits_node(&self->owner->engine->graph)->width + 1)
+        return py_refuse("the sampler's tables don't fit the vocabulary");
+    Py_XDECREF(self->settings);
+    self->settings = Py_XNewRef(keywords);
+    p->bias_count = (int)(bias_bytes / (Py_ssize_t)sizeof(float));
+    s.random_state = seed;
+    s.mirostat_mu = 2 * s.mirostat_tau;
+    pi_sequence *sequence = &self->sequence;
+    sequence->sampler = s;
     sequence->draft = (pi_draft){.looks_up = looks_up};
-    sequence->stop = sequence->tokens_left > 0 ? PI_RUNNING : PI_STOP_LENGTH;
+    sequence->tokens_left = max_tokens;
+    sequence->ignore_eos = ignore_eos;
+    sequence->keeps_cache = keeps_cache;
+    sequence->logprobs_each = logprobs_each;
+    sequence->logprob_count = 0;
+    sequence->stop = max_tokens > 0 ? PI_RUNNING : PI_STOP_LENGTH;
+    Py_RETURN_NONE;
+}
+
+static PyObject *sequence_allow(PyObject *object, PyObject *mask) {
+    sequence_object *self = (sequence_object *)object;
+    if (!py_is_ready(self->owner)) return NULL;
+    if (!PyBytes_Check(mask) || PyBytes_Size(mask) < mask_bytes(self))
+        return py_refuse("a mask needs a bit for each token");
+    Py_XDECREF(self->allowed);
+    self->allowed = Py_NewRef(mask);
+    self->sequence.sampler.penalties.allowed = (const uint32_t *)PyBytes_AsString(mask);
+    Py_RETURN_NONE;
+}
+
+static PyObject *sequence_share(PyObject *object, PyObject *arguments) {
+    sequence_object *self = (sequence_object *)object, *other;
+    int length;
+    if (!PyArg_ParseTuple(arguments, "O!i", Py_TYPE(object), &other, &length) || !py_is_ready(self->owner)) return NULL;
+    if (other->owner != self->owner) return py_refuse("not a sequence of this model");
+    pi_call call = {0};
+    if (!pi_sequence_share(&self->sequence, &other->sequence, &self->owner->engine->graph, length, &call))
+        return py_raise(&call);
+    Py_RETURN_NONE;
+}
+
+static PyObject *sequence_drop_waiting(PyObject *object, PyObject *unused) {
+    sequence_object *self = (sequence_object *)object;
+    if (!py_is_ready(self->owner)) return NULL;
+    self->sequence.token_count = self->sequence.cached;
+    Py_RETURN_NONE;
+}
+
+static PyObject *sequence_drop_cache(PyObject *object, PyObject *unused) {
+    sequence_object *self = (sequence_object *)object;
+    if (!py_is_ready(self->owner)) return NULL;
+    pi_sequence_release(&self->sequence, &self->owner->engine->pages);
     Py_RETURN_NONE;
 }
 
@@ -109,7 +178,7 @@ static PyObject *sequence_tokens(PyObject *object, PyObject *arguments) {
 
 static PyObject *sequence_logprobs(PyObject *object, PyObject *arguments) {
     sequence_object *self = (sequence_object *)object;
-    return copy_rest(self, arguments, self->sequence.logprobs, self->sequence.logprob_count, NPY_FLOAT32);
+    return copy_rest(self, arguments, self->sequence.logprobs, 2 * self->sequence.logprob_count, NPY_INT32);
 }
 
 static PyObject *sequence_stop(PyObject *self, void *unused) {
@@ -136,7 +205,11 @@ static PyMethodDef sequence_methods[] = {
     {"suggest", sequence_suggest, METH_O, NULL},
     {"feed", sequence_feed, METH_NOARGS, NULL},
     {"evaluate", sequence_evaluate, METH_NOARGS, NULL},
-    {"configure", sequence_configure, METH_VARARGS, NULL},
+    {"configure", (PyCFunction)(void (*)(void))sequence_configure, METH_VARARGS | METH_KEYWORDS, NULL},
+    {"allow", sequence_allow, METH_O, NULL},
+    {"share", sequence_share, METH_VARARGS, NULL},
+    {"drop_waiting", sequence_drop_waiting, METH_NOARGS, NULL},
+    {"drop_cache", sequence_drop_cache, METH_NOARGS, NULL},
     {"logprobs", sequence_logprobs, METH_VARARGS, NULL},
     {"tokens", sequence_tokens, METH_VARARGS, NULL},
     {0},

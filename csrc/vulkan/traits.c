@@ -93,6 +93,10 @@ static const char *read_abilities(pi_vk_traits *traits, uint32_t version) {
     if (!can.v12.bufferDeviceAddress) return "buffer device addresses";
     if ((has.v11.subgroupSupportedOperations & operations) != operations || traits->subgroup < 4)
         return "subgroups of at least 4, with arithmetic and shuffles";
+    /* With LP_NATIVE_VECTOR_WIDTH=512, it aborts on any address that differs between threads. */
+    if (has.v12.driverID == VK_DRIVER_ID_MESA_LLVMPIPE && traits->subgroup > 8 &&
+        basics->driverVersion >= VK_MAKE_API_VERSION(0, 26, 0, 0))
+        return "a compiler that survives subgroups of 16; set LP_NATIVE_VECTOR_WIDTH=256";
 
     if (!can.v13.shaderIntegerDotProduct) return NULL;
     traits->description.tier = PI_VULKAN_DOT;

@@ -12,13 +12,13 @@ from typing import Any
 
 from ..display import printable
 from ..errors import Error
-from . import benchmark, debug, describe, make, talk
+from . import benchmark, debug, describe, make, serve, talk
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="pyinfer", description="Runs GGUF language models on CPUs and Vulkan GPUs.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (talk, describe, debug, make, benchmark):
+    for module in (talk, serve, describe, debug, make, benchmark):
         module.add_commands(commands)
     if arguments and arguments[0] in commands.choices:  # options may then stand between the model and the prompt
         return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])

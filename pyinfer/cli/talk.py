@@ -8,24 +8,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..arrays import Ids
 from ..display import printable
 from ..errors import InputError
-from ..generation import Output, Settings
+from ..generation.job import Output
+from ..generation.options import NUMBERS, Settings
 from ..model import Model, Stream
 from ..sources import HUB_NAME
 from .shared import MODEL_HELP, add_command, add_json_option, add_load_options, load_model, print_json, read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAMPLING = {
-    "max_tokens": (int, "the longest reply"),
-    "temperature": (float, "0 is greedy"),
-    "top_k": (int, "0 keeps all tokens"),
-    "top_p": (float, "1 keeps all tokens"),
-    "min_p": (float, "0 keeps all tokens"),
-    "seed": (int, "makes sampling repeatable"),
-    "keep_first": (int, "goes on past a full context, keeping this many first tokens and the newest"),
-}
+SAMPLING = {name: about for name, about in NUMBERS.items() if name != "top_logprobs"}
 
 
 def add_commands(commands: Any) -> None:
@@ -34,10 +26,15 @@ def add_commands(commands: Any) -> None:
         parser.add_argument("model", nargs="?", help=f"{MODEL_HELP} (default: {DEFAULT_MODEL})")
         parser.add_argument("--system", help="a system message")
         add_load_options(parser)
-        for name, (kind, meaning) in SAMPLING.items():
+        for name, about in SAMPLING.items():
             flag, default = f"--{name.replace('_', '-')}", getattr(Settings, name)
-            parser.add_argument(flag, type=kind, default=default, help=f"{meaning} (default: {default})")
+            parser.add_argument(
+                flag, type=about["kind"], default=default, help=f"{about['meaning']} (default: {default})"
+            )
         parser.add_argument("--stop", action="append", default=[], help="text that ends the reply; may be repeated")
+        parser.add_argument("--json-schema", help="a JSON schema that the reply must follow")
+        parser.add_argument("--regex", help="a regular expression that it must match")
+        parser.add_argument("--grammar", help="a grammar that it must follow, in GBNF or Lark")
         parser.add_argument("--draft", help="a small model with the same vocabulary, whose guesses speed decoding up")
     once.add_argument("prompt", nargs="?", help="(default: standard input)")
     once.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
@@ -45,7 +42,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _sampling(options: argparse.Namespace) -> dict[str, Any]:
-    sampling = {name: getattr(options, name) for name in [*SAMPLING, "stop"]}
+    sampling = {name: getattr(options, name) for name in [*SAMPLING, "stop", "json_schema", "regex", "grammar"]}
     Settings(**sampling)  # refuses bad values before a long download
     return sampling | {"draft": options.draft and load_model(options.draft, options)}
 
@@ -55,7 +52,11 @@ def _opening(options: argparse.Namespace) -> list[dict[str, str]]:
 
 
 def _show(stream: Stream, model: Model) -> Output:
-    for text in stream:
+    thought = 0
+    for text in stream.steps():
+        if fresh := stream.output.reasoning[thought:]:
+            print(printable(fresh), end="", file=sys.stderr, flush=True)
+            thought += len(fresh)
         print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
     print()
     limits = {"length": "--max-tokens", "context": f"the context of {model.context} tokens"}
@@ -85,19 +86,22 @@ def run(options: argparse.Namespace) -> None:
         if options.raw and options.system:
             raise InputError("--system needs the chat template, which --raw leaves out")
         if options.system or (model.chat_template and not options.raw):
-            prompt = model.chat_tokens([*_opening(options), {"role": "user", "content": prompt}])
-        if options.json:
-            output = model.generate(prompt, **sampling)
-            print_json({"text": output.text, "tokens": output.tokens.tolist(), "stop_reason": output.stop_reason})
+            stream = model.chat_stream([*_opening(options), {"role": "user", "content": prompt}], **sampling)
         else:
-            _show(model.stream(prompt, **sampling), model)
+            stream = model.stream(prompt, **sampling)
+        if options.json:
+            text, output = "".join(stream), stream.output
+            result = {"text": text, "tokens": output.tokens.tolist(), "stop_reason": output.stop_reason}
+            print_json(result | ({"reasoning": output.reasoning} if output.reasoning else {}))
+        else:
+            _show(stream, model)
 
 
-def _fit(model: Model, messages: list[dict[str, str]], max_tokens: int) -> Ids:
-    """The prompt, after dropping the oldest turns from `messages` until there is room for a reply."""
+def _fit(model: Model, messages: list[dict[str, str]], max_tokens: int) -> None:
+    """Drops the oldest turns until there is room for a reply."""
     first, dropped = int(messages[0]["role"] == "system"), 0
     room = model.context - min(max_tokens, model.context // 4)
-    while len(prompt := model.chat_tokens(messages)) > room and len(messages) > first + 1:
+    while len(model.chat_tokens(messages)) > room and len(messages) > first + 1:
         del messages[first : first + 2]
         dropped += 1
     if dropped:
@@ -105,7 +109,6 @@ def _fit(model: Model, messages: list[dict[str, str]], max_tokens: int) -> Ids:
             f"[the context is full, so the oldest {'turn is' if dropped == 1 else f'{dropped} turns are'} forgotten]",
             file=sys.stderr,
         )
-    return prompt
 
 
 def chat(options: argparse.Namespace) -> None:
@@ -125,7 +128,8 @@ def chat(options: argparse.Namespace) -> None:
             if not line.strip():
                 continue
             asked = [*messages, {"role": "user", "content": line}]
-            stream = model.stream(_fit(model, asked, options.max_tokens), **sampling)
+            _fit(model, asked, options.max_tokens)
+            stream = model.chat_stream(asked, **sampling)
             try:
                 _show(stream, model)
             except KeyboardInterrupt:

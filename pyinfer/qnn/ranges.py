@@ -58,7 +58,8 @@ def _floats(node: Node, weight: Weight | None, absent: float = 1) -> Any:
 def _gain(matrix: Floats) -> float:
     """The most that it lengthens any vector, by power iteration."""
     matrix = matrix / np.float32(size := _longest_row(matrix) or 1)
-    vector, gain = np.random.default_rng(0).standard_normal(matrix.shape[1], np.float32), 1.0
+    vector: Any = np.random.default_rng(0).standard_normal(matrix.shape[1], np.float32)
+    gain = 1.0
     for _ in range(ITERATIONS):
         vector = matrix @ (vector / (np.linalg.norm(vector) or 1)) @ matrix
         gain = math.sqrt(np.linalg.norm(vector))
@@ -68,7 +69,7 @@ def _gain(matrix: Floats) -> float:
 def _of_matrix(node: Node, length: float) -> tuple[float, float]:
     """After a norm, the gains count as part of the matrix, which gives a far closer bound."""
     assert node.weight is not None
-    x, gains = node.inputs[0], 1
+    x, gains = node.inputs[0], np.ones(1, np.float32)
     if x.op == "norm":
         gains, length = np.resize(_floats(x, x.weight), x.width), math.sqrt(x.width)
     sizes = [(_gain(band), _longest_row(band)) for band in (_floats(node, band) * gains for band in bands(node.weight))]

@@ -12,12 +12,17 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..arrays import Ids
 from ..errors import Error, InputError, ModelError
+from .replies import Tools
 from .tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
 Message = Mapping[str, Any]
+TOOLS_PREFACE = (
+    "These functions are at hand:\n{}\n"
+    'To call one, reply with <tool_call>{{"name": NAME, "arguments": OBJECT}}</tool_call>\n\n'
+)
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -59,30 +64,76 @@ class ChatTemplate:
     def _restore_spellings(self, text: str) -> str:
         return re.sub(rf"{self._mark}\.(\d+)\.", lambda match: self._tokenizer.pieces[int(match[1])], text)
 
-    def _render(self, messages: list[Message]) -> str:
+    def _render(self, given: dict[str, Any]) -> str:
         tokenizer = self._tokenizer
         bos, eos = ("" if token is None else tokenizer.pieces[token] for token in (tokenizer.bos_id, tokenizer.eos_id))
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, bos_token=bos, eos_token=eos)
+            return self._template.render(given | {"add_generation_prompt": True, "bos_token": bos, "eos_token": eos})
         except Error:
             raise
         except Exception as error:  # a template can fail in any way that Python can
             raise ModelError(f"the model's chat template failed: {type(error).__name__}: {error}") from None
 
-    def encode(self, messages: Iterable[Message]) -> Ids:
-        """The tokens that ask for the next reply."""
+    def encode(self, messages: Iterable[Message], tools: Tools = (), arguments: Mapping[str, Any] | None = None) -> Ids:
+        """The tokens that ask for the next reply. `arguments` are further variables for the template."""
         messages = list(messages)
-        if not messages or not all(_is_message(message) for message in messages):
+        if not messages or not all(map(_is_message, messages)):
             raise InputError(
                 'messages must be a list like [{"role": "user", "content": "Hello"}], with text as content'
             )
+        if not (isinstance(tools, list | tuple) and all(map(_names_a_function, tools))):
+            raise InputError('tools must be a list like [{"type": "function", "function": {"name": "f", ...}}]')
+        if not isinstance(arguments or {}, Mapping):
+            raise InputError("the template's arguments must be a mapping")
+        messages = [_as_templates_expect(message) for message in messages]
+        given = {**(arguments or {}), "messages": messages} | ({"tools": tools} if tools else {})
+        if not re.search(r"\btools\b", self.source):
+            given["messages"] = _with_tools_as_text(messages, tools)
         tokenizer = self._tokenizer
-        parts = tokenizer.control_spellings.split(self._render(self._hide_control_tokens(messages)))
+        parts = tokenizer.control_spellings.split(self._render(self._hide_control_tokens(given)))
         restored = [self._restore_spellings(part) if isinstance(part, str) else part for part in parts if part != ""]
         if tokenizer.bos_id is not None and tokenizer.adds_bos and restored[:1] != [tokenizer.bos_id]:
             restored.insert(0, tokenizer.bos_id)
         return tokenizer.encode_parts(restored)
 
 
+def _names_a_function(item: object) -> bool:
+    function = item.get("function") if isinstance(item, Mapping) else None
+    return isinstance(function, Mapping) and isinstance(function.get("name"), str)
+
+
 def _is_message(message: object) -> bool:
-    return isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+    if not (isinstance(message, Mapping) and isinstance(message.get("role"), str)):
+        return False
+    calls = message.get("tool_calls") or []
+    has_text = isinstance(message.get("content"), str) or (message.get("content") is None and bool(calls))
+    return has_text and isinstance(calls, list | tuple) and all(map(_names_a_function, calls))
+
+
+def _as_templates_expect(message: Message) -> Message:
+    """OpenAI's API carries a call's arguments as JSON text, and lets a message with calls have no content."""
+    calls = []
+    for call in message.get("tool_calls") or []:
+        arguments = call["function"].get("arguments") or {}
+        try:
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"the arguments of a tool call are not JSON: {error}") from None
+        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
+    own = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
+    return {"content": ""} | own | ({"tool_calls": calls} if calls else {})
+
+
+def _with_tools_as_text(messages: list[Message], tools: Tools) -> list[Message]:
+    """For a template that knows nothing of tools, which would otherwise drop them without a word."""
+    plain: list[Message] = []
+    for message in messages:
+        calls = (f"<tool_call>{_to_json(call['function'])}</tool_call>" for call in message.get("tool_calls", ()))
+        if message["role"] == "tool":
+            plain.append({"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"})
+        else:
+            plain.append({**message, "content": message["content"] + "".join(calls)})
+    if tools:
+        listed = "\n".join(_to_json(tool["function"]) for tool in tools)
+        plain[0] = {**plain[0], "content": TOOLS_PREFACE.format(listed) + plain[0]["content"]}
+    return plain

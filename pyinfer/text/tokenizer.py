@@ -60,6 +60,7 @@ class Tokenizer:
         self._kinds: list[int] = file.numbers("tokenizer.ggml.token_type", len(self.pieces), Kind.NORMAL).tolist()
         self._model = file.get("tokenizer.ggml.model", str)
         self._pre_tokenizer = pre_tokenizer
+        self._last_mask: tuple[object, bytes] = None, b""
         is_sentencepiece = self._model == "llama"
         self.bos_id = self._named_id("bos", 1 if is_sentencepiece else None)
         self.eos_id = self._named_id("eos", 2 if is_sentencepiece else None)
@@ -173,6 +174,15 @@ class Tokenizer:
         if kind == Kind.NORMAL:
             return self._encoder.to_bytes(piece)
         return b"" if self._is_control(token) and not special else piece.encode()
+
+    def mask_of_containing(self, texts: tuple[str, ...], size: int) -> bytes:
+        """Words with a bit for each of `size` tokens, set where the token contains one of the texts."""
+        last = self._last_mask
+        if last[0] != (texts, size):
+            wanted = re.compile(b"|".join(re.escape(text.encode(errors="replace")) for text in texts) or b"(?!)")
+            found = [bool(wanted.search(self.to_bytes(token))) for token in range(size + -size % 32)]
+            last = self._last_mask = (texts, size), np.packbits(found, bitorder="little").tobytes()
+        return last[1]
 
     def decode(self, ids: IdsLike, special: bool = False) -> str:
         """Control tokens are left out unless `special` is set."""

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .arrays import Ids, common_prefix
-from .errors import InputError
-from .text.tokenizer import Tokenizer
+from ..arrays import Ids, common_prefix
+from ..errors import InputError
+from ..text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from .model import Model
+    from ..model import Model
 
 MOST_TOKENS = 7
 LEAST_PROBABILITY = 0.5  # a draft ends with the first token of which the small model is less sure
@@ -24,12 +25,14 @@ class Drafter:
             raise InputError(f"the draft model {model.path.name} has another vocabulary")
         self._runtime = model._runtime
         self._sequence = self._runtime.open()
+        weakref.finalize(self, self._runtime.forget, self._sequence.id)
 
     def guess(self, tokens: Ids) -> Ids:
         runtime, guessed = self._runtime, list[int]()
         if len(tokens) + MOST_TOKENS <= runtime.context and tokens.max() < runtime.graph.vocabulary:
-            kept = common_prefix(runtime.tokens(self._sequence), tokens[:-1])
-            runtime.truncate(self._sequence, kept)
+            with runtime.lock:
+                kept = common_prefix(self._sequence.tokens(0), tokens[:-1])
+                self._sequence.truncate(kept)
             fresh, sure = tokens[kept:], True
             while sure and len(guessed) < MOST_TOKENS:
                 logits = runtime.feed(self._sequence, fresh)
