@@ -201,7 +201,7 @@ def test_ids_of_any_integer_type_and_stride(model):
         np.testing.assert_array_equal(model.logits(tokens), expected)
 
 
-@pytest.mark.parametrize("device", ["cuda", "vulkan:99", "qnn", "CPU"])
+@pytest.mark.parametrize("device", ["cuda", "vulkan:99", "qnn:dsp", "CPU"])
 def test_a_device_that_is_not_there(forged, device):
     with pytest.raises(pyinfer.DeviceError, match=device):
         pyinfer.load(forged(), device)

@@ -155,7 +155,8 @@ def test_a_run_prints_only_its_answer_and_a_refusal_one_line(qnn, forged, comman
     path = forged(layers=1, quant="F16")
     answer, said = command("run", path, "w1", "--device", qnn, "--max-tokens", 2, "--json")
     assert (answer[0], answer[-2], said) == ("{", "}", "")
-    assert "Verdict" in command("doctor", path, "--device", qnn)[0]
+    checked, _ = command("doctor", path, "--device", qnn, "--speed")
+    assert ("tokens/s" in checked, "Verdict: healthy" in checked) == (True, True)
     (tmp_path / library.FILES["qnn"]).write_bytes(b"")
     _, said = command("run", path, "w1", "--device", qnn, status=1, PYINFER_QNN_LIBRARIES=str(tmp_path))
     assert said.count("\n") == 1

@@ -61,6 +61,7 @@ def add_commands(commands: Any) -> None:
         "--trace", type=Path, metavar="FILE", help="save the model's trace, to compare on another machine"
     )
 
+    parsers[doctor].add_argument("--speed", action="store_true", help="also time prefill and decode")
     parsers[replay].add_argument("file", type=Path, help="written by `pyinfer compare --replay`")
 
     parser = parsers[conformance]
@@ -162,7 +163,7 @@ def conformance(options: argparse.Namespace) -> int:
 def doctor(options: argparse.Namespace) -> int:
     """Check a model's file, weights, tokenizer and template, and the device that runs it."""
     checks = []
-    for check in doctoring.Doctor(options.model, lambda: load_model(options.model, options)).checks():
+    for check in doctoring.Doctor(options.model, lambda: load_model(options.model, options), options.speed).checks():
         checks.append(check)
         if not options.json:
             print(f"{check.state:6}{check.name:15}{printable(check.finding)}", flush=True)

@@ -12,6 +12,7 @@ import numpy as np
 
 from .. import models, reference
 from ..arrays import Ids
+from ..bench import Work, bench
 from ..errors import Error
 from ..gguf_file import GGUFFile
 from ..model import Model
@@ -42,8 +43,8 @@ class Check:
 
 
 class Doctor:
-    def __init__(self, source: str, load: Callable[[], Model]) -> None:
-        self._source, self._load = source, load
+    def __init__(self, source: str, load: Callable[[], Model], times: bool = False) -> None:
+        self._source, self._load, self._times = source, load, times
 
     @cached_property
     def _file(self) -> GGUFFile:
@@ -72,6 +73,7 @@ class Doctor:
             ("batching", self._check_batching, "Use --device cpu.", False),
             ("fp16 headroom", self._check_headroom, DOWNLOAD_AGAIN, False),
             ("prediction", self._check_prediction, DOWNLOAD_AGAIN, False),
+            *[("speed", self._check_speed, "Use --device cpu.", False)] * self._times,
         ]
         for name, run, next_step, is_fatal in steps:
             try:
@@ -171,3 +173,9 @@ class Doctor:
             f"{finding}, which is high",
             "If the model should know English, compare it with its source checkpoint.",
         )
+
+    def _check_speed(self) -> tuple[str, ...]:
+        model = self._model
+        works = [Work("prefill", min(128, model.context)), Work("decode", min(32, model.context))]
+        results = bench(model, model._runtime.threads, works, [], 1)
+        return "ok", ", ".join(f"{result.work} {result.tokens_per_second:,.1f} tokens/s" for result in results)

@@ -64,7 +64,7 @@ def check_caller(request: Request, api_key: str | None, on_loopback: bool) -> No
             403, "this server answers only requests for a loopback host, and from no other origin", "forbidden"
         )
     offered = headers.get("authorization", "").removeprefix("Bearer ").encode("latin-1")
-    if api_key and not request.url.path.endswith("/health") and not hmac.compare_digest(offered, api_key.encode()):
+    if api_key and not request.scope["path"].endswith("/health") and not hmac.compare_digest(offered, api_key.encode()):
         raise Refusal(401, "the API key is missing or wrong", "invalid_api_key")
 
 
