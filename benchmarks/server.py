@@ -54,7 +54,11 @@ def main(peer: str, device: str = "cpu") -> None:
                 url = server.stderr.readline().split()[-1]
                 ask(url, [1])
                 model.generate([1], 1)
-                print("| clients | server | `generate_many` | llama.cpp | first token | llama.cpp's |\n" + "| --- " * 6 + "|")
+                print(
+                    "| clients | server | `generate_many` | llama.cpp | first token | llama.cpp's |\n"
+                    + "| --- " * 6
+                    + "|"
+                )
                 for clients in (1, 8, 32):
                     prompts = np.random.default_rng(clients).integers(9999, size=(clients, PROMPT_TOKENS)).tolist()
                     started = time.perf_counter()
@@ -65,7 +69,11 @@ def main(peer: str, device: str = "cpu") -> None:
                     seconds = [served - started, time.perf_counter() - served]
                     runs = [peer_seconds(peer, path, clients, setting) for setting in ("--repack", "--no-repack")]
                     speeds = (clients * NEW_TOKENS / taken for taken in [*seconds, min(runs)[0]])
-                    cells = [*(f"{speed:.1f}" for speed in speeds), f"{first:.2f} s", f"{min(t for _, t in runs):.2f} s"]
+                    cells = [
+                        *(f"{speed:.1f}" for speed in speeds),
+                        f"{first:.2f} s",
+                        f"{min(t for _, t in runs):.2f} s",
+                    ]
                     print(f"| {clients} | {' | '.join(cells)} |", flush=True)
             finally:
                 server.terminate()

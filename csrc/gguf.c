@@ -4,6 +4,8 @@
 #include <stdlib.h>
 
 #define MAX_ITEMS (1 << 20) /* metadata keys, and tensors */
+#define MAX_HEADER_BYTES ((uint64_t)128 << 20)
+#define MAX_STRINGS (1 << 22) /* in all arrays together */
 #define MAX_DIM INT32_MAX
 #define MAX_BYTES ((uint64_t)1 << 56) /* keeps every sum of sizes from wrapping */
 #define SHOWN(string) (int)PI_MIN((string).size, 100), (string).text
@@ -11,7 +13,7 @@
 /* After a failure every read gives zeros, so callers check once, at the end. */
 typedef struct {
     pi_mapping file;
-    size_t at;
+    size_t at, strings;
     pi_call *call;
 } reader;
 
@@ -27,6 +29,8 @@ static bool cut_off(const reader *in, const char *part, uint64_t needed) {
 static const uint8_t *take(reader *in, uint64_t count, size_t size) {
     uint64_t bytes = PI_MIN(count, MAX_BYTES) * size;
     if (bytes > in->file.size - in->at) cut_off(in, "header needs", in->at + bytes);
+    if (in->at + bytes > MAX_HEADER_BYTES)
+        pi_fail(in->call, PI_BAD_MODEL, "the metadata passes the limit of %" PRIu64 " MiB", MAX_HEADER_BYTES >> 20);
     if (!healthy(in)) return NULL;
     in->at += bytes;
     return in->file.data + in->at - bytes;
@@ -92,6 +96,10 @@ static bool read_entry(reader *in, pi_gguf_entry *entry) {
     if (type >= PI_GGUF_TYPE_COUNT || type == PI_GGUF_ARRAY)
         return pi_fail(in->call, PI_BAD_MODEL, "metadata '%.*s' has the unsupported value type %" PRIu64,
                        SHOWN(entry->key), type);
+    if (type == PI_GGUF_STRING && entry->count > MAX_STRINGS - in->strings)
+        return pi_fail(in->call, PI_BAD_MODEL, "metadata '%.*s' passes the limit of %d strings in a file",
+                       SHOWN(entry->key), MAX_STRINGS);
+    if (type == PI_GGUF_STRING) in->strings += entry->count;
     entry->type = (pi_gguf_type)type;
     entry->data = take(in, entry->count, type_sizes[type]);
     for (size_t i = 0; type == PI_GGUF_STRING && i < entry->count && healthy(in); i++) read_string(in);
@@ -163,7 +171,7 @@ static bool place_tensors(const reader *in, pi_gguf *gguf) {
 bool pi_gguf_open(const char *path, pi_gguf *gguf, pi_call *call) {
     *gguf = (pi_gguf){0};
     if (!pi_map_file(path, &gguf->file, call)) return false;
-    reader in = {gguf->file, 0, call};
+    reader in = {.file = gguf->file, .call = call};
     if (!read_preamble(&in, gguf)) return false;
     gguf->entries = pi_alloc(gguf->entry_count, sizeof *gguf->entries, call);
     gguf->tensors = pi_alloc(gguf->tensor_count, sizeof *gguf->tensors, call);

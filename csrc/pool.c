@@ -1,9 +1,7 @@
 #include "pool.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "platform.h"
 
@@ -20,7 +18,7 @@ typedef struct {
 
 typedef struct {
     pi_worker worker;
-    pthread_t thread;
+    pi_thread *thread;
     unsigned loop, held; /* the loop that it is in, and how many tasks it has claimed there and not yet reported */
     char own_cache_line[96];
 } member;
@@ -33,8 +31,7 @@ struct pi_pool {
     long process;                                         /* in which the threads were started, or 0 */
     void (*work)(void *context, const pi_worker *worker); /* NULL tells the threads to end */
     void *context;
-    pthread_mutex_t mutex;
-    pthread_cond_t wake;
+    pi_bell *bell;
     member members[];
 };
 
@@ -48,20 +45,15 @@ static void await_change(pi_pool *pool, const counter *watched, unsigned seen, d
         double now = pi_seconds();
         if (deadline == 0) deadline = now + seconds;
         if (now < deadline) continue;
-        pthread_mutex_lock(&pool->mutex);
         atomic_fetch_add(&pool->sleepers.value, 1);
-        while (atomic_load(&watched->value) == seen) pthread_cond_wait(&pool->wake, &pool->mutex);
+        pi_bell_await(pool->bell, &watched->value, seen);
         atomic_fetch_sub(&pool->sleepers.value, 1);
-        pthread_mutex_unlock(&pool->mutex);
     }
 }
 
 static void change(pi_pool *pool, counter *watched, int by) {
     atomic_fetch_add(&watched->value, (unsigned)by);
-    if (!atomic_load(&pool->sleepers.value)) return;
-    pthread_mutex_lock(&pool->mutex);
-    pthread_cond_broadcast(&pool->wake);
-    pthread_mutex_unlock(&pool->mutex);
+    if (atomic_load(&pool->sleepers.value)) pi_bell_ring(pool->bell);
 }
 
 bool pi_claim(const pi_worker *worker, int total, pi_range *range) {
@@ -92,14 +84,14 @@ static bool enter(pi_pool *pool) {
     return !(inside & CLOSED);
 }
 
-static void *serve(void *argument) {
+static void serve(void *argument) {
     member *self = argument;
     pi_pool *pool = self->worker.pool;
     for (unsigned seen = 0;;) {
         await_change(pool, &pool->runs, seen, IDLE_SECONDS);
         seen = atomic_load(&pool->runs.value);
         if (!enter(pool)) continue;
-        if (!pool->work) return NULL;
+        if (!pool->work) return;
         self->loop = 0;
         pool->work(pool->context, &self->worker);
         change(pool, &pool->inside, -1);
@@ -119,23 +111,22 @@ static void announce(pi_pool *pool, void (*work)(void *, const pi_worker *), voi
 static void stop_threads(pi_pool *pool) {
     if (pool->process != pi_process_id()) return;
     announce(pool, NULL, NULL);
-    for (int i = 1; i < pool->started; i++) pthread_join(pool->members[i].thread, NULL);
-    pthread_cond_destroy(&pool->wake);
-    pthread_mutex_destroy(&pool->mutex);
+    for (int i = 1; i < pool->started; i++) pi_thread_join(pool->members[i].thread);
+    pi_bell_destroy(pool->bell);
     pool->process = 0;
 }
 
 static bool start_threads(pi_pool *pool, pi_call *call) {
-    *pool = (pi_pool){.threads = pool->threads, .process = pi_process_id()};
-    pthread_mutex_init(&pool->mutex, NULL);
-    pthread_cond_init(&pool->wake, NULL);
+    pi_bell *bell = pi_bell_create(call);
+    if (!bell) return false;
+    *pool = (pi_pool){.threads = pool->threads, .process = pi_process_id(), .bell = bell};
     for (int i = 0; i < pool->threads; i++) pool->members[i] = (member){.worker = {pool, i}};
     for (pool->started = 1; pool->started < pool->threads; pool->started++) {
         member *next = &pool->members[pool->started];
-        int error = pthread_create(&next->thread, NULL, serve, next);
-        if (error) {
+        next->thread = pi_thread_start(serve, next, call);
+        if (!next->thread) {
             stop_threads(pool);
-            return pi_fail(call, PI_DEVICE_FAILED, "can't start %d threads: %s", pool->threads, strerror(error));
+            return false;
         }
     }
     return true;

@@ -1,4 +1,4 @@
-"""Runs GGUF language models on CPUs and Vulkan GPUs, and shows every value that it computes as a NumPy array."""
+"""Runs GGUF language models on CPUs, GPUs and NPUs, and shows every value that it computes as a NumPy array."""
 
 from . import testing
 from .builder import Builder

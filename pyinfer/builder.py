@@ -16,6 +16,8 @@ from .rope import Rope, plain_frequencies, stretch
 from .settings import ModelSettings
 from .weights import Weight
 
+MOST_LAYERS = 1024
+
 
 class Builder(ModelSettings):
     def __init__(self, file: GGUFFile, architecture: str, context: int | None = None) -> None:
@@ -23,6 +25,8 @@ class Builder(ModelSettings):
         self.graph = Graph()
         self.width = self.size("embedding_length")
         self.layers = self.size("block_count")
+        if self.layers > MOST_LAYERS:
+            file.fail(f"the model has {self.layers} layers, and the limit is {MOST_LAYERS}")
         self.trained_context = self.size("context_length")
         self._context = context or self.trained_context
         self._weights: dict[str, Weight] = {}

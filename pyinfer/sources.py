@@ -76,7 +76,8 @@ def choose_files(repo: str, files: list[str], quant: str | None) -> list[str]:
         and (not quant or quant.upper() in QUANTS)
         and any(name.endswith(".safetensors") for name in checkpoint)
     ):
-        return checkpoint
+        # The weights come last, so that an interrupted download never passes for a model without a tokenizer.
+        return sorted(checkpoint, key=lambda name: name.endswith(".safetensors"))
     for wanted in [quant] if quant else PREFERRED_QUANTS:
         ending = re.compile(
             rf"(^|[-._/]){re.escape(wanted.removesuffix('.gguf'))}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE

@@ -193,6 +193,6 @@ def command(tmp_path):
             words, input=input, capture_output=True, cwd=tmp_path, env=os.environ | environment, check=False
         )
         assert done.returncode == status, done.stderr
-        return done.stdout.decode(), done.stderr.decode()
+        return done.stdout.decode(errors="surrogateescape"), done.stderr.decode()
 
     return run

@@ -1,14 +1,18 @@
 import dataclasses
+import multiprocessing
 import os
+import re
 from pathlib import Path
 
 import gguf
 import numpy as np
 
+import pyinfer
 from pyinfer.gguf_file import GGUFFile
 from pyinfer.making.shapes import SHAPES
 from pyinfer.making.writer import PendingTensor, write_gguf
 
+ROOT = Path(__file__).parents[1]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -84,4 +88,28 @@ def float_twin(source, target):
     """The same weights in F32, dequantized by the gguf package."""
     return rewrite(
         source, target, tensors={name: floats_of(source, name) for name in GGUFFile.open(source).tensor_names}
+    )
+
+
+def in_forked_child(work):
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+
+    def report():
+        try:
+            sender.send(work())
+        except pyinfer.Error as error:
+            sender.send(error)
+
+    child = context.Process(target=report, daemon=True)
+    child.start()
+    assert receiver.poll(30), "the child hangs"
+    result = receiver.recv()
+    child.join()
+    return result
+
+
+def examples(page, language):
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL
     )

@@ -139,7 +139,7 @@ def test_a_tied_file_equals_one_with_a_copy(forged, tmp_path, like):
     path = forged(like=like, quant="F16")
     table = floats_of(path, "token_embd.weight")
     tied, copied = (
-        rewrite(path, tmp_path / f"{index}.gguf", tensors={"output.weight": output})
+        rewrite(path, tmp_path / f"{index}.gguf", tensors={"token_embd.weight": table, "output.weight": output})
         for index, output in enumerate([None, table])
     )
     np.testing.assert_array_equal(*(pyinfer.load(file, "cpu").logits(some_tokens(9)) for file in (tied, copied)))

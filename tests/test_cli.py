@@ -5,6 +5,7 @@ import pytest
 from helpers import rewrite
 
 import pyinfer
+from pyinfer import cli
 
 FAKE_PEER = """
 import json, sys
@@ -32,6 +33,31 @@ def test_run_gives_what_python_gives(command, chatty):
 def test_a_prompt_file_may_have_a_bom_and_crlf(command, chatty):
     output = command("run", chatty.path, "--json", *SHORT, input="\ufeffé\r\nb".encode(), LC_ALL="C")[0]
     assert json.loads(output)["tokens"] == chatty.chat("é\nb", 9, seed=1).tokens.tolist()
+
+
+def test_files_of_prompts_and_messages_as_people_save_them(command, chatty, tmp_path):
+    text = "\u4e16\u754c \u05e9\u05dc\u05d5\u05dd\nb"
+    messages, expected = [{"role": "user", "content": text}], chatty.chat(text, 9, seed=1).tokens.tolist()
+    saved = [("--file", text), ("--messages", messages), ("--messages", {"messages": messages})]
+    for flag, content in saved:
+        content = content if flag == "--file" else json.dumps(content, indent=1, ensure_ascii=False)
+        (tmp_path / "saved").write_text(content, encoding="utf-8-sig", newline="\r\n")
+        output = command("run", chatty.path, flag, "saved", "--json", *SHORT, LC_ALL="C", PYTHONUTF8="0")[0]
+        assert json.loads(output)["tokens"] == expected
+    piped = command(
+        "chat",
+        chatty.path,
+        *SHORT,
+        input="\ufeff\u00e9\r\n".encode(),
+        PYTHONIOENCODING="latin-1:replace",
+    )
+    assert piped == command("chat", chatty.path, *SHORT, input="\u00e9\n".encode(), PYTHONIOENCODING="latin-1:replace")
+
+
+def test_an_unforeseen_error_is_one_line_too(monkeypatch, capsys):
+    monkeypatch.setattr(pyinfer.hardware, "devices", lambda: 1 / 0)
+    assert cli.main(["devices"]) == 1
+    assert capsys.readouterr().err.startswith("pyinfer: internal error: ZeroDivisionError")
 
 
 def test_a_reply_that_the_locale_cannot_spell(command, chatty):
@@ -109,6 +135,8 @@ def test_bench_forges_a_shape(command):
         (["run", "MODEL", "a long prompt", "--context", "4"], "context of 4"),
         (["run", "MODEL", "hi", "--top-p", "7"], "top_p"),
         (["run", "MODEL"], "prompt is empty"),
+        (["run", "MODEL", "--messages", __file__], "not valid JSON"),
+        (["run", "MODEL", "hi", "--file", __file__], "only one of"),
         (["chat", "MODEL"], "no chat template"),
         (["bench", "MODEL", "--prefill", "1", "--decode", "0", "--peer", "no-such-program"], "no-such-program"),
     ],

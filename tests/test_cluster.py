@@ -7,6 +7,7 @@ import urllib.request
 
 import psutil
 import pytest
+from helpers import examples
 
 import pyinfer
 from pyinfer import cluster
@@ -49,6 +50,8 @@ def test_jobs_survive_a_killed_worker_and_replicas_serve(ray, forged):
 
     for row in cluster.score(dataset.limit(5), forged()).take_all():
         assert row["logprob"] == pytest.approx(model.score(row["prompt"], row["continuation"]).sum())
+
+    exec(examples("docs/server.md", "python")[1].replace("model.gguf", os.fspath(forged())), {})
 
     from ray import serve
 

@@ -1,7 +1,6 @@
 """Life inside Python: threads, forks, signals, memory and silence."""
 
 import gc
-import multiprocessing
 import os
 import signal
 import threading
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import resident_bytes, some_tokens
+from helpers import in_forked_child, resident_bytes, some_tokens
 
 import pyinfer
 
@@ -36,24 +35,6 @@ def test_closing_during_a_decode_raises_there(model):
     threading.Timer(0.05, model.close).start()
     with pytest.raises(pyinfer.Error, match="closed"):
         model.generate([5], 100_000, ignore_eos=True)
-
-
-def in_forked_child(work):
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-
-    def report():
-        try:
-            sender.send(work())
-        except pyinfer.Error as error:
-            sender.send(error)
-
-    child = context.Process(target=report, daemon=True)
-    child.start()
-    assert receiver.poll(30), "the child hangs"
-    result = receiver.recv()
-    child.join()
-    return result
 
 
 def test_a_forked_child_runs_on_the_cpu_even_if_the_parent_was_busy(model):

@@ -1,72 +1,21 @@
 """`pyinfer serve` on loopback, driven by OpenAI's own client."""
 
 import contextlib
-import http.client
 import json
-import re
-import socket
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import numpy as np
 import openai
-import psutil
 import pytest
 from helpers import REAL_MODEL, TEMPLATE, floats_of, rewrite
+from servers import serving
 
 import pyinfer
 
 BAD_TOKEN, CONTEXT = 383, 600
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"prompt": "w1", "n_predict": -1, "ignore_eos": True, "keep_first": 1}
-
-
-class Server(NamedTuple):
-    port: int
-    process: psutil.Process
-
-    def client(self, key="none"):
-        return openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=key, max_retries=0)
-
-    def call(self, path, body=None, **headers):
-        data = body if isinstance(body, bytes | None) else json.dumps(body)
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
-            connection.request("GET" if body is None else "POST", path, data, headers)
-            response = connection.getresponse()
-            text = response.read().decode()
-        return response.status, json.loads(text) if "json" in response.headers["content-type"] else text
-
-    @contextlib.contextmanager
-    def hanging_up(self, body):
-        data = json.dumps(body).encode()
-        with socket.create_connection(("127.0.0.1", self.port)) as connection:
-            connection.sendall(
-                b"POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
-            )
-            yield
-
-    def metric(self, name):
-        return float(re.search(rf"^pyinfer_{name} (.+)$", self.call("/metrics")[1], re.MULTILINE)[1])
-
-    def await_jobs(self, count):
-        deadline = time.monotonic() + 30
-        while self.metric("running_jobs") + self.metric("waiting_jobs") != count:
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-
-
-@contextlib.contextmanager
-def serving(*arguments):
-    words = [sys.executable, "-m", "pyinfer", "serve", *map(str, arguments), "--port", "0", "--device", "cpu"]
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield Server(int(process.stderr.readline().rpartition(":")[2]), psutil.Process(process.pid))
-        finally:
-            process.terminate()
-        assert process.stderr.read() == ""
 
 
 @pytest.fixture(scope="module")
@@ -231,6 +180,7 @@ def test_who_may_call(server, path, command):
         with pytest.raises(openai.AuthenticationError):
             locked.client("guess").models.list()
         assert (locked.call("/metrics")[0], locked.call("/health")[0]) == (401, 200)
+        assert locked.call("/metrics", Host="localhost/health?")[0] in (400, 401)
         assert locked.client("secret").models.list().data
 
 

@@ -1,11 +1,17 @@
 """Hub names, checkpoint folders and the cache of conversions."""
 
+import functools
 import json
+import os
 import shutil
+import subprocess
+import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
+import numpy as np
 import pytest
 from helpers import REAL_MODEL
 
@@ -30,6 +36,11 @@ FILES = [
 )
 def test_the_file_chosen_in_a_repository(quant, chosen):
     assert sources.choose_files("a/b", FILES, quant) == [chosen]
+
+
+def test_a_checkpoint_s_weights_are_fetched_last():
+    files = ["config.json", "model.safetensors", "tokenizer_config.json"]
+    assert sources.choose_files("a/b", files, None)[-1] == "model.safetensors"
 
 
 def test_a_missing_quant_lists_the_others():
@@ -112,3 +123,32 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         write_gguf(path, {"general.architecture": "llama"}, [PendingTensor("t", "F32", (4,), interrupt)], "Writing")
     assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("model.gguf", b"old")]
+
+
+def test_a_killed_conversion_is_not_mistaken_for_whole_and_two_may_fill_one_cache(real_model, checkpoint, tmp_path):
+    cache = tmp_path / "cache"
+
+    def start():
+        words = [sys.executable, "-m", "pyinfer", "run", checkpoint, "Hi", "--device", "cpu", "--max-tokens", "1"]
+        return subprocess.Popen(words, env=os.environ | {"PYINFER_CACHE": str(cache)}, stdout=subprocess.DEVNULL)
+
+    with start() as killed:
+        while killed.poll() is None and not list(cache.glob("converted/*")):
+            time.sleep(0.002)
+        killed.kill()
+    assert list(cache.glob("converted/*.gguf")) == []
+    assert [process.wait() for process in [start(), start()]] == [0, 0]
+    (converted,) = cache.glob("converted/*.gguf")
+    np.testing.assert_array_equal(pyinfer.load(converted, "cpu").logits([1, 2]), real_model.logits([1, 2]))
+
+
+def test_an_interrupted_download_is_no_model(monkeypatch, tmp_path):
+    """It has fetched the small files of a checkpoint, and not yet its weights."""
+    snapshot = tmp_path / "models--a--b" / "snapshots" / ("0" * 40)
+    for path, text in {snapshot / "config.json": "{}", snapshot.parents[1] / "refs" / "main": "0" * 40}.items():
+        path.parent.mkdir(parents=True)
+        path.write_text(text, encoding="utf-8")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub, "scan_cache_dir", functools.partial(huggingface_hub.scan_cache_dir, tmp_path))
+    with pytest.raises(pyinfer.ModelError, match="the Hugging Face hub didn't give it"):
+        pyinfer.load("a/b")

@@ -76,7 +76,7 @@ static size_t matrix_bytes(const cpu_device *cpu, int t) {
 static bool pack_weights(cpu_device *cpu, pi_call *call) {
     size_t total = 0, done = 0;
     for (int t = 0; t < cpu->graph->tensor_count; t++) total += matrix_bytes(cpu, t);
-    if (!pi_map_memory(total, true, &cpu->weights, call)) return false;
+    if (!pi_map_memory(total, &cpu->weights, call)) return false;
     for (int t = 0; t < cpu->graph->tensor_count; done += matrix_bytes(cpu, t++)) {
         cpu->matrices[t].panels = cpu->weights.data + done;
         packing job = {&cpu->graph->tensors[t], cpu->matrices[t], cpu->tier, 0, 0};
@@ -154,9 +154,9 @@ static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call
             form_bytes =
                 PI_MAX(form_bytes, PI_ROUND_UP(slots * pi_cpu_row_bytes(form, stage->node->weight->columns), 64));
     }
-    bool mapped = pi_map_memory(PI_FORMS * form_bytes + order_bytes, true, &program->prepared, call);
+    bool mapped = pi_map_memory(PI_FORMS * form_bytes + order_bytes, &program->prepared, call);
     for (int i = 0; mapped && i < PI_ARENA_COUNT; i++)
-        mapped = pi_map_memory(plan->arena_floats[i] * sizeof(float), true, &program->arenas[i], call);
+        mapped = pi_map_memory(plan->arena_floats[i] * sizeof(float), &program->arenas[i], call);
     if (!mapped) {
         discard(device, &program->base);
         return NULL;
@@ -173,7 +173,7 @@ static pi_program *compile(pi_device *device, const pi_plan *plan, pi_call *call
 
 static pi_page *create_page(pi_device *device, int kind, pi_call *call) {
     cpu_page *page = pi_alloc(1, sizeof *page, call);
-    if (!page || !pi_map_memory(((cpu_device *)device)->page_bytes[kind], true, &page->memory, call)) {
+    if (!page || !pi_map_memory(((cpu_device *)device)->page_bytes[kind], &page->memory, call)) {
         free(page);
         return NULL;
     }

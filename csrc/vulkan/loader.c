@@ -35,7 +35,19 @@ bool pi_vk_refuse_if_forked(pi_call *call) {
 }
 
 static PFN_vkGetInstanceProcAddr open_loader(void) {
-    static const char *const names[] = {"libvulkan.so.1", "libvulkan.so", "libvulkan.1.dylib", "libMoltenVK.dylib"};
+    static const char *const names[] = {
+#if defined(_WIN32)
+        "vulkan-1.dll",
+#elif defined(__APPLE__)
+        "libvulkan.1.dylib",
+        "/opt/homebrew/lib/libvulkan.1.dylib",
+        "/usr/local/lib/libvulkan.1.dylib",
+        "libMoltenVK.dylib",
+#else
+        "libvulkan.so.1",
+        "libvulkan.so", /* the second is Android's */
+#endif
+    };
     for (int i = 0; i < PI_COUNT(names); i++) {
         void *library = pi_library_open(names[i]);
         if (library) return (PFN_vkGetInstanceProcAddr)pi_library_symbol(library, "vkGetInstanceProcAddr");

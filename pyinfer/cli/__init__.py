@@ -16,7 +16,7 @@ from . import benchmark, debug, describe, make, serve, talk
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="pyinfer", description="Runs GGUF language models on CPUs and Vulkan GPUs.")
+    parser = argparse.ArgumentParser(prog="pyinfer", description="Runs GGUF language models on CPUs, GPUs and NPUs.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (talk, serve, describe, debug, make, benchmark):
         module.add_commands(commands)
@@ -47,6 +47,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (Error, OSError, UnicodeError, MemoryError) as error:
         _say("error", error)
+        return 1
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        _say("internal error", f"{error!r}; please report it, with what `python -X dev -m pyinfer` prints")
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)

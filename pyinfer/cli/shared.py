@@ -30,7 +30,9 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="auto", help="auto, cpu, vulkan, vulkan:1, qnn or reference (default: auto)")
+    parser.add_argument(
+        "--device", default="auto", help="auto, cpu, vulkan, vulkan:1, qnn or reference (default: auto)"
+    )
 
 
 def add_load_options(parser: argparse.ArgumentParser) -> None:

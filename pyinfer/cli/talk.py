@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import io
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -37,6 +39,8 @@ def add_commands(commands: Any) -> None:
         parser.add_argument("--grammar", help="a grammar that it must follow, in GBNF or Lark")
         parser.add_argument("--draft", help="a small model with the same vocabulary, whose guesses speed decoding up")
     once.add_argument("prompt", nargs="?", help="(default: standard input)")
+    once.add_argument("--file", type=Path, help="a UTF-8 file that holds the prompt")
+    once.add_argument("--messages", type=Path, metavar="FILE", help="a JSON file with a conversation to reply to")
     once.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
     add_json_option(once)
 
@@ -71,24 +75,44 @@ def _names_a_model(text: str) -> bool:
     return False
 
 
+def _read_messages(path: Path) -> list[Any]:
+    """A list of messages, by itself or as in the body of a request."""
+    try:
+        read = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(messages := read.get("messages") if isinstance(read, dict) else read, list):
+        raise InputError(f'{path} must hold a list like [{{"role": "user", "content": "Hello"}}]')
+    return messages
+
+
+def _read_prompt(prompt: str | None, file: Path | None) -> str:
+    if prompt is None and file is None and sys.stdin.isatty():
+        raise InputError('give a prompt: pyinfer run [MODEL] "Why is the sky blue?"')
+    text = read_text(file) if prompt is None else prompt
+    if not text.strip():
+        raise InputError("the prompt is empty")
+    return text
+
+
 def run(options: argparse.Namespace) -> None:
     """Answer one prompt."""
     source, prompt, sampling = options.model, options.prompt, _sampling(options)
     if prompt is None and source is not None and not _names_a_model(source):
         source, prompt = None, source
-    if prompt is None:
-        if sys.stdin.isatty():
-            raise InputError('give a prompt: pyinfer run [MODEL] "Why is the sky blue?"')
-        prompt = read_text(None)
-    if not prompt.strip():
-        raise InputError("the prompt is empty")
+    if sum(given is not None for given in (prompt, options.file, options.messages)) > 1:
+        raise InputError("give only one of a prompt, --file and --messages")
+    if (needs_template := bool(options.system or options.messages)) and options.raw:
+        raise InputError("--system and --messages need the chat template, which --raw leaves out")
+    if options.messages:
+        messages = _read_messages(options.messages)
+    else:
+        messages = [{"role": "user", "content": _read_prompt(prompt, options.file)}]
     with load_model(source or DEFAULT_MODEL, options) as model:
-        if options.raw and options.system:
-            raise InputError("--system needs the chat template, which --raw leaves out")
-        if options.system or (model.chat_template and not options.raw):
-            stream = model.chat_stream([*_opening(options), {"role": "user", "content": prompt}], **sampling)
+        if needs_template or (model.chat_template and not options.raw):
+            stream = model.chat_stream([*_opening(options), *messages], **sampling)
         else:
-            stream = model.stream(prompt, **sampling)
+            stream = model.stream(messages[0]["content"], **sampling)
         if options.json:
             text, output = "".join(stream), stream.output
             result = {"text": text, "tokens": output.tokens.tolist(), "stop_reason": output.stop_reason}
@@ -120,6 +144,8 @@ def chat(options: argparse.Namespace) -> None:
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401 (gives input() line editing)
             print("Ctrl-C stops a reply, and Ctrl-D leaves.", file=sys.stderr)
+        elif isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
         while True:
             try:
                 line = input("> " if interactive else "")

@@ -16,6 +16,7 @@ from ..errors import Error, InputError
 from ..files import atomically
 
 VERSION = 1
+MOST_HEADER_BYTES = 16 << 20
 Arrays = dict[str, NDArray[Any]]
 
 
@@ -45,6 +46,10 @@ def reading(path: str | os.PathLike[str], kind: str) -> Iterator[tuple[Arrays, A
     from safetensors import SafetensorError, safe_open
 
     try:
+        if np.fromfile(path, "<u8", 1).sum() > MOST_HEADER_BYTES:
+            raise InputError(
+                f"it is another kind of file, or its header passes the limit of {MOST_HEADER_BYTES >> 20} MiB"
+            )
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != f"pyinfer {kind}":

@@ -6,18 +6,15 @@ import json
 import re
 import secrets
 from collections.abc import Iterable, Mapping
-from datetime import datetime
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
 from ..arrays import Ids
-from ..errors import Error, InputError, ModelError
+from ..errors import InputError, ModelError
+from .rendering import RefusalError, TemplateError, render, to_json
 from .replies import Tools
 from .tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from jinja2 import Template
-
+LONGEST_TEMPLATE = 1 << 18
 Message = Mapping[str, Any]
 TOOLS_PREFACE = (
     "These functions are at hand:\n{}\n"
@@ -25,32 +22,11 @@ TOOLS_PREFACE = (
 )
 
 
-def _refuse(reason: str) -> NoReturn:
-    raise InputError(f"the model's chat template refuses these messages: {reason}")
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
         self._tokenizer = tokenizer
         self._mark = secrets.token_hex(16)
-
-    @cached_property
-    def _template(self) -> Template:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_refuse, strftime_now=lambda layout: datetime.now().strftime(layout))
-        # These tags only mark the assistant's text for training.
-        return environment.from_string(re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", self.source))
 
     def _hide_control_tokens(self, value: Any) -> Any:
         """Swaps their spellings for marks, so that only the template's own can become tokens."""
@@ -67,12 +43,14 @@ class ChatTemplate:
     def _render(self, given: dict[str, Any]) -> str:
         tokenizer = self._tokenizer
         bos, eos = ("" if token is None else tokenizer.pieces[token] for token in (tokenizer.bos_id, tokenizer.eos_id))
+        if len(self.source) > LONGEST_TEMPLATE:
+            raise ModelError(f"the model's chat template passes the limit of {LONGEST_TEMPLATE} characters")
         try:
-            return self._template.render(given | {"add_generation_prompt": True, "bos_token": bos, "eos_token": eos})
-        except Error:
-            raise
-        except Exception as error:  # a template can fail in any way that Python can
-            raise ModelError(f"the model's chat template failed: {type(error).__name__}: {error}") from None
+            return render(self.source, given | {"add_generation_prompt": True, "bos_token": bos, "eos_token": eos})
+        except RefusalError as error:
+            raise InputError(f"the model's chat template refuses these messages: {error}") from None
+        except TemplateError as error:
+            raise ModelError(f"the model's chat template failed: {error}") from None
 
     def encode(self, messages: Iterable[Message], tools: Tools = (), arguments: Mapping[str, Any] | None = None) -> Ids:
         """The tokens that ask for the next reply. `arguments` are further variables for the template."""
@@ -128,12 +106,12 @@ def _with_tools_as_text(messages: list[Message], tools: Tools) -> list[Message]:
     """For a template that knows nothing of tools, which would otherwise drop them without a word."""
     plain: list[Message] = []
     for message in messages:
-        calls = (f"<tool_call>{_to_json(call['function'])}</tool_call>" for call in message.get("tool_calls", ()))
+        calls = (f"<tool_call>{to_json(call['function'])}</tool_call>" for call in message.get("tool_calls", ()))
         if message["role"] == "tool":
             plain.append({"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"})
         else:
             plain.append({**message, "content": message["content"] + "".join(calls)})
     if tools:
-        listed = "\n".join(_to_json(tool["function"]) for tool in tools)
+        listed = "\n".join(to_json(tool["function"]) for tool in tools)
         plain[0] = {**plain[0], "content": TOOLS_PREFACE.format(listed) + plain[0]["content"]}
     return plain

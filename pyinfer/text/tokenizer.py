@@ -15,6 +15,7 @@ from ..errors import Error, InputError
 from ..gguf_file import GGUFFile
 from .encoders import ByteLevel, Kind, RankedPieces, SentencePiece
 
+LONGEST_TOKEN = 4096
 # Files often name only one of the tokens that end a turn.
 END_OF_TURN = {
     *(
@@ -57,6 +58,8 @@ class Tokenizer:
         self._file = file
         self.pieces: list[str] = file.get("tokenizer.ggml.tokens", list)
         """Each token as the vocabulary spells it."""
+        if max(map(len, self.pieces), default=0) > LONGEST_TOKEN:
+            file.fail(f"a token passes the limit of {LONGEST_TOKEN} characters")
         self._kinds: list[int] = file.numbers("tokenizer.ggml.token_type", len(self.pieces), Kind.NORMAL).tolist()
         self._model = file.get("tokenizer.ggml.model", str)
         self._pre_tokenizer = pre_tokenizer
