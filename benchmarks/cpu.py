@@ -19,7 +19,7 @@ from pathlib import Path
 
 import pyinfer
 from pyinfer.bench import Work, bench, time_peer, time_warm
-from pyinfer.hardware import default_threads
+from pyinfer.host import default_threads
 from pyinfer.making.forge import forge
 from pyinfer.making.shapes import SHAPES
 

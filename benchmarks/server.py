@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import pyinfer
-from pyinfer.hardware import default_threads
+from pyinfer.host import default_threads
 from pyinfer.making.forge import forge
 
 PROMPT_TOKENS, NEW_TOKENS = 64, 64

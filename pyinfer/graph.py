@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from .arrays import Bytes
 from .display import Records
-from .errors import InputError, UnknownNameError
+from .errors import InputError, ModelError, UnknownNameError
 from .weights import Weight, weight_type
 
 MATRIX_OPS = ("linear", "experts")
@@ -211,6 +211,9 @@ class Graph:
         nodes = []
         for node in self.nodes:
             fields = {"name": node.name, "op": node.op, "width": node.width, **node.attributes}
+            for key, value in fields.items():
+                if isinstance(value, int) and abs(value) >= 2**31:
+                    raise ModelError(f"node {node.name!r:.70} ({node.op}): its {key} is too large")
             fields["part"] = int(node in elsewhere)
             fields["inputs"] = tuple(places[source] for source in node.inputs)
             if "keeper" in fields:

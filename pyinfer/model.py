@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from . import hardware, models, trust
+from . import hardware, host, models, trust
 from .arrays import Floats, Ids, IdsLike, as_ids
 from .debug.patching import Replacement, patches_for
 from .debug.statistics import Profile, Statistics, gather_statistics
@@ -61,7 +61,7 @@ def load(
             raise InputError(f"{name} must be a whole number from 0 up, not {value!r}")
     if context is not None and not (isinstance(context, int) and 0 < context <= MAX_CONTEXT):
         raise InputError(f"context must be a whole number from 1 to {MAX_CONTEXT}, not {context!r}")
-    threads = hardware.thread_count(threads)
+    threads = host.thread_count(threads)
     *preferred, last = hardware.candidates(device)
     file = GGUFFile.open(find_gguf(source))
     graph, trained_context = models.build(file, context)

@@ -19,7 +19,8 @@ from . import _engine, device_cache
 from .arrays import Floats, Ids
 from .errors import InputError, NumericalError
 from .graph import Graph, Node
-from .hardware import VULKAN_TIERS, Device, candidates, default_threads, free_memory
+from .hardware import VULKAN_TIERS, Device, candidates
+from .host import default_threads, free_memory
 from .progress import progress
 from .reference import Interpreter
 from .turn import Driver, take_turn

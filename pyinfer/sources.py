@@ -105,7 +105,10 @@ def _download(repo: str, quant: str | None) -> Path:
 
     try:
         names = choose_files(repo, [file.rfilename for file in hub.model_info(repo).siblings or []], quant)
-        first, *_ = [Path(hub.hf_hub_download(repo, name, tqdm_class=Bar)) for name in names]
+        first = Path(hub.hf_hub_download(repo, names[0], tqdm_class=Bar))
+        commit = first.parents[names[0].count("/")].name  # its files match, and once cached need no request
+        for name in names[1:]:
+            hub.hf_hub_download(repo, name, revision=commit, tqdm_class=Bar)
     except ModelError:
         raise
     except Exception as error:  # the hub's client raises its HTTP library's errors as they are

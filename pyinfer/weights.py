@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from . import _engine
 from .arrays import Bytes, Floats
 from .errors import InputError
-from .hardware import default_threads
+from .host import default_threads
 
 
 class WeightType(NamedTuple):

@@ -19,11 +19,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 CPU_TIERS = [f"cpu/{tier}" for tier in hardware.candidates("cpu")[0].tiers]
-VULKAN_TIERS = [f"vulkan/{tier}" for tier in reversed(hardware.VULKAN_TIERS)]
+VULKAN_TIERS = ["vulkan/portable", "vulkan/dot", pytest.param("vulkan/matrix", marks=pytest.mark.slow)]
 
 
 def pytest_addoption(parser):
     parser.addoption("--small-limits", action="store_true", help="run Vulkan on a driver with shrunken limits")
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("slow_on_vulkan") and "vulkan" in item.name:
+        item.add_marker(pytest.mark.slow)
 
 
 def unavailable(reason):

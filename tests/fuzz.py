@@ -6,6 +6,10 @@ Whatever the input, the only outcomes allowed are a result and a pyinfer.Error.
 """
 
 import contextlib
+import copy
+import functools
+import json
+import random
 import struct
 import sys
 import warnings
@@ -29,7 +33,29 @@ from helpers import ARCHITECTURE_SHAPES, tiny_shape
 TARGET, FOLDER = sys.argv[1], Path(sys.argv[2])
 INPUT = FOLDER / "input"
 SIZES = [1, 2, 3, 4, 8, 16, 24, 32, 33, 64, 96, 128, 256, 512, 0, -1]
-NUMBERS = [1.0, 0.5, 30.0, 1e-5, 0.0, -1.0, 1e30, np.inf, np.nan]
+NUMBERS = [1.0, 0.5, 30.0, 1e-5, 0.0] * 8 + [-1.0, 1e30, np.inf, np.nan]
+ODD_VALUES = [
+    0,
+    1,
+    2,
+    -1,
+    3,
+    64,
+    4096,
+    2**31 - 1,
+    10**400,
+    1e39,
+    0.5,
+    np.nan,
+    None,
+    True,
+    "",
+    "\ud800",
+    [],
+    [[]],
+    [0],
+    {},
+]
 NOISE = np.random.default_rng(0).standard_normal(1 << 18, np.float32)
 
 
@@ -59,7 +85,7 @@ def fuzz_model(data):
 
 
 def graph_seeds():
-    return (np.random.default_rng(seed).bytes(60) for seed in range(300))
+    return (np.random.default_rng(seed).bytes(90) for seed in range(300))
 
 
 def fuzz_graph(data):
@@ -91,39 +117,41 @@ def fuzz_graph(data):
         count, rows, chosen = pick([2, 5, 16]), pick(SIZES[:10]), pick([1, 2, 4])
         route = graph.route(f"{name}r", graph.linear(f"{name}l", x, matrix(count, x.width)), chosen=fitting(chosen))
         graph.experts(name, x, route, matrix(fitting(count), rows, fitting(x.width)), maybe(count, rows))
+        if pick([True, False]):
+            graph.mix(f"{name}m", node(graph.nodes[-1].width), route)
 
     def delta(name, x):
-        size, heads = pick([16, 32, 8]), pick([1, 2, 4])
+        size, heads = pick([16, 32]), pick([1, 2, 4])
         qkv = graph.linear(f"{name}q", x, matrix(fitting((2 + heads) * size), x.width))
         gates = graph.linear(f"{name}g", x, matrix(fitting(heads), x.width))
         graph.delta(name, qkv, gates, node(heads), weight(fitting(heads)), weight(heads), head_dim=fitting(size))
 
     def attention(name, x):
-        k, size = node(x.width // pick([1, 2])), pick([8, 16, 32, 24, 64, 3])
-        options = {"head_dim": size, "window": pick([0, 1, 5, -1]), "cap": pick(NUMBERS), "scale": pick(NUMBERS)}
-        graph.attention(name, x, k, node(k.width), maybe(fitting(x.width // size)), **options)
+        k, size = node(x.width // pick([1, 2])), fitting(pick([8, 8, 16, 32]))
+        options = {"head_dim": size, "window": fitting(pick([0, 1, 5])), "cap": pick(NUMBERS), "scale": pick(NUMBERS)}
+        keeper = graph.attention(name, x, k, node(k.width), maybe(fitting(x.width // size)), **options)
+        if pick([False, False, True]):
+            graph.shared_attention(f"{name}s", node(x.width), keeper if fitting(None) is None else node())
 
     def rope(name, x):
-        size = pick([8, 16, 32, 24, 3])
-        graph.rope(name, x, weight(pick([size // 2, 1, 3, 99])), head_dim=size, split_halves=pick([False, True]))
+        size = fitting(pick([8, 16, 32]))
+        graph.rope(name, x, weight(fitting(pick([size // 2, 1, 3]))), head_dim=size, split_halves=pick([False, True]))
 
     def norm(name, x):
-        size = pick([x.width, 8, 32, 3])
+        size = fitting(pick([x.width, x.width, 8, 32]))
         graph.norm(name, x, maybe(fitting(pick([size, x.width]))), head_dim=size, epsilon=pick(NUMBERS))
 
     def linear(name, x):
-        rows = pick(SIZES)
+        rows = fitting(pick([32, 64, 96, 256, 33, 1]))
         graph.linear(name, x, matrix(rows, fitting(x.width)), maybe(fitting(rows)), scale=pick(NUMBERS))
 
     ops = [
         *(linear, linear, linear, norm, rope, attention, experts, delta),
-        lambda name, x: graph.shared_attention(name, x, node()),
         lambda name, x: graph.glu(name, node(x.width), x, activation=pick(ACTIVATIONS)),
         lambda name, x: graph.add(name, x, node(x.width), scale=pick(NUMBERS)),
         lambda name, x: graph.scale(name, x, scale=pick(NUMBERS), cap=pick(NUMBERS)),
-        lambda name, x: graph.slice(name, x, first=pick([0, *SIZES]), width=pick(SIZES)),
-        lambda name, x: graph.conv(name, x, weight(pick([2, 4, 8, 1, 9]), fitting(x.width))),
-        lambda name, x: graph.mix(name, x, x.inputs[1] if x.op == "experts" else node()),
+        lambda name, x: graph.slice(name, x, first=fitting(x.width // 4), width=fitting(x.width // 2 + 1)),
+        lambda name, x: graph.conv(name, x, weight(fitting(pick([2, 4, 8])), fitting(x.width))),
     ]
     graph.embed("x", matrix(4, pick(SIZES[7:14])))
     for number in range(pick(range(1, 10))):
@@ -138,31 +166,43 @@ def fuzz_graph(data):
         runtime.feed(runtime.open(), tokens)
 
 
-def loosened(path):
-    """A saved file without the lengths of its header and of its facts, which mutations would break."""
-    content = path.read_bytes()
-    end = 8 + struct.unpack("<Q", content[:8])[0]
-    return content[8:end].replace(b'\\"', b"'") + b"\0" + content[end:]
+def places_in(value):
+    for key in list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places_in(value[key])
 
 
-def tightened(data):
-    header, _, arrays = data.partition(b"\0")
-    header = header.replace(b"'", b'\\"')
-    return write_input(struct.pack("<Q", len(header)) + header + arrays)
+def mutate_saved(data, most_bytes, seed):
+    """Changed bytes seldom leave valid JSON, so most mutations replace one value in the header or in its facts."""
+    choice = random.Random(seed)
+    with contextlib.suppress(ValueError, LookupError, TypeError, struct.error):
+        end = 8 + struct.unpack_from("<Q", data)[0]
+        header = json.loads(data[8:end])
+        facts = json.loads(header["__metadata__"]["facts"])
+        places = list(places_in(choice.choice([facts, facts, facts, header, None])))
+        (owner, key), (other, other_key) = choice.choice(places), choice.choice(places)
+        owner[key] = copy.deepcopy(choice.choice([choice.choice(ODD_VALUES), other[other_key]]))
+        header["__metadata__"]["facts"] = json.dumps(facts)
+        text = json.dumps(header).encode()
+        return (struct.pack("<Q", len(text)) + text + data[end:])[:most_bytes]
+    return atheris.Mutate(data, most_bytes)
+
+
+@functools.cache
+def traced_model():
+    return pyinfer.load(forge(tiny_shape("mixtral-8x7b", layers=1), FOLDER / "traced.gguf"), "cpu", threads=1)
 
 
 def trace_seeds():
-    model = pyinfer.load(forge(tiny_shape("mixtral-8x7b"), FOLDER / "traced.gguf"), "cpu")
     for names in ("blk.0.ffn_route", "blk.*.ffn_gate_inp", "blk.0.attn_k"):
-        model.trace([1, 2], names).save(INPUT)
-        yield loosened(INPUT)
+        traced_model().trace([1, 2], names).save(INPUT)
+        yield INPUT.read_bytes()
 
 
 def fuzz_trace(data):
-    trace = pyinfer.Trace.load(tightened(data))
+    trace = pyinfer.Trace.load(write_input(data))
     trace._repr_html_()
-    with pyinfer.load(FOLDER / "traced.gguf", "cpu", threads=1) as model:
-        pyinfer.compare(model, trace)._repr_html_()
+    pyinfer.compare(traced_model(), trace)._repr_html_()
 
 
 def replay_seeds():
@@ -170,16 +210,16 @@ def replay_seeds():
         graph = case.make()
         Replay(graph, rows_of_inputs(graph)[:3]).save(INPUT)
         if INPUT.stat().st_size < 60_000:
-            yield loosened(INPUT)
+            yield INPUT.read_bytes()
 
 
 def fuzz_replay(data):
-    Replay.load(tightened(data)).run("cpu")._repr_html_()
+    Replay.load(write_input(data)).run("cpu")._repr_html_()
 
 
 def main():
     warnings.simplefilter("ignore")
-    pyinfer.hardware.free_memory = lambda: 1 << 30  # so that a large job is refused, not run
+    pyinfer.host.free_memory = lambda: 1 << 30  # so that a large job is refused, not run
     corpus, fuzz = FOLDER / "corpus", globals()[f"fuzz_{TARGET}"]
     corpus.mkdir(parents=True, exist_ok=True)
     for name in models.architectures():
@@ -192,7 +232,8 @@ def main():
         with contextlib.suppress(pyinfer.Error):
             fuzz(data)
 
-    atheris.Setup([sys.argv[0], f"-artifact_prefix={FOLDER}/", "-timeout=30", *sys.argv[3:], str(corpus)], run_one)
+    flags = [sys.argv[0], f"-artifact_prefix={FOLDER}/", "-timeout=30", *sys.argv[3:], str(corpus)]
+    atheris.Setup(flags, run_one, **({"custom_mutator": mutate_saved} if TARGET in ("trace", "replay") else {}))
     atheris.Fuzz()
 
 

@@ -158,6 +158,7 @@ def test_a_converted_checkpoint_agrees_with_both_oracles(checkpoint, transformer
 
 
 @pytest.mark.parametrize("case", ROPES)
+@pytest.mark.slow
 def test_rope_scaling_holds_past_position_8192(checkpoint, transformers_logits, case):
     model_type, settings = ROPES[case]
     folder, tokens = (

@@ -12,7 +12,7 @@ from helpers import examples
 import pyinfer
 from pyinfer import cluster
 
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

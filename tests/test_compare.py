@@ -17,6 +17,7 @@ SHAPES = ["llama-3.1-8b", "gpt-oss-20b", "gemma-2-9b", "qwen3.5-4b"]
 
 
 @pytest.mark.parametrize("seed", range(28))
+@pytest.mark.slow_on_vulkan
 def test_a_planted_fault_is_named(each_backend, forged, monkeypatch, seed):
     fault, path = FAULTS[seed % len(FAULTS)], forged(like=SHAPES[seed // len(FAULTS)])
     kernels = pyinfer.load(path, "reference")._runtime.kernels[1:]
@@ -35,6 +36,7 @@ def test_a_planted_fault_is_named(each_backend, forged, monkeypatch, seed):
 
 
 @pytest.mark.parametrize("like", ["llama-3.1-8b", *ARCHITECTURE_SHAPES])
+@pytest.mark.slow_on_vulkan
 def test_a_healthy_model_raises_no_alarm(each_backend, forged, like):
     with pyinfer.load(forged(like=like), each_backend) as model:
         report = pyinfer.testing.assert_matches(model, "reference", some_tokens(70))
@@ -50,6 +52,7 @@ def test_healthy_experts_and_outliers_raise_no_alarm(each_backend, forged, seed)
 
 
 @pytest.mark.parametrize("other", ["reference", "vulkan"])
+@pytest.mark.slow_on_vulkan
 def test_the_real_model_raises_no_alarm(real_model, vulkan, other):
     report = pyinfer.testing.assert_matches(real_model, other, "The quick brown fox")
     assert report.top1_agreement == 1

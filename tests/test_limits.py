@@ -100,3 +100,10 @@ def test_rendering_survives_threads_forks_and_ctrl_c(with_template):
     with pytest.raises(KeyboardInterrupt):
         rendering.render(ENDLESS, {"padding": "a" * 10**6})
     assert model.chat_tokens("w2").tolist() == expected[2]
+
+
+def test_sizes_whose_product_passes_32_bits():
+    graph = pyinfer.Graph()
+    graph.slice("part", graph.input("x", [[1.0]]), first=0, width=2**31)
+    with pytest.raises(pyinfer.Error, match="its width is too large"):
+        pyinfer.run_graph(graph, device="cpu")

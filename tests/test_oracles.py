@@ -47,6 +47,7 @@ def test_each_architecture_agrees_with_llama_cpp(each_device, forged, llama_cpp_
 
 
 @pytest.mark.parametrize("like", ["gpt-oss-20b", "gemma-3-1b", "qwen3.5-4b"])
+@pytest.mark.slow_on_vulkan
 def test_widths_that_blocks_of_256_do_not_divide(each_device, forged, llama_cpp_logits, tmp_path, like):
     tokens, path = some_tokens(70), forged(like=like, width=160, ffn=352, vocabulary=389)
     exact = llama_cpp_logits(float_twin(path, tmp_path / "twin.gguf"), tokens, exact=True)

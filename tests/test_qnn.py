@@ -73,6 +73,7 @@ def test_without_its_scales_an_outlier_is_no_silent_garbage(qnn, forged, monkeyp
         pyinfer.load(forged(gains=OUTLIERS["ffn"], quant="F16"), qnn).logits(TOKENS)
 
 
+@pytest.mark.slow
 def test_long_sequences_batches_and_split_graphs(qnn, forged, monkeypatch, calls):
     monkeypatch.setattr(driver, "PIECE_BYTES", 1)
     monkeypatch.setattr(ranges, "BAND_ROWS", 100)

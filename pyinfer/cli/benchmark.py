@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from .. import hardware
+from .. import host
 from ..bench import Result, Work, bench
 from ..errors import InputError
 from ..making.forge import forge
@@ -80,7 +80,7 @@ def run(options: argparse.Namespace) -> None:
             )
             source, title = forge(shape, Path(folder, "forged.gguf")), f"{options.model} {shape.quant} (forged)"
         with load_model(source, options) as model:
-            threads = hardware.thread_count(options.threads)
+            threads = host.thread_count(options.threads)
             results = bench(model, threads, works, peers, options.rounds)
     if options.json:
         print_json(

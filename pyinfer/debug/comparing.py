@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import hardware, models
+from .. import hardware, host, models
 from ..arrays import Ids
 from ..errors import InputError
 from ..gguf_file import GGUFFile
@@ -66,7 +66,7 @@ def _open(runtime: Runtime, other: Any) -> Runtime:
 def _plan_steps(model: Model, tokens: Ids, batch: int | None) -> tuple[Ids, list[int]]:
     size = 4 * len(tokens) * sum(node.width for node in model._runtime.graph.nodes)
     size = COPIES * size + size * min(len(tokens), MAX_ROWS) // max(len(tokens), 1)
-    if len(tokens) <= model.context and size > (free := hardware.free_memory()):
+    if len(tokens) <= model.context and size > (free := host.free_memory()):
         raise InputError(f"comparing {len(tokens)} tokens needs {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free")
     if batch is not None:
         if not isinstance(batch, int) or batch < 1:

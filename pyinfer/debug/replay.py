@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import hardware
+from .. import hardware, host
 from ..arrays import Ids
 from ..errors import InputError
 from ..graph import Graph, Node
@@ -109,7 +109,7 @@ class Replay:
             ]
             size = sum(abs(math.prod(map(int, node[part]["shape"]))) for _, node, part in parts)
             size += 16 * max(len(tokens), MAX_ROWS) * sum(abs(int(node["width"])) for node in nodes)
-            if len(nodes) > MOST_NODES or 3 * size > hardware.free_memory():
+            if len(nodes) > MOST_NODES or 3 * size > host.free_memory():
                 raise InputError(f"it has {len(nodes)} nodes and needs {3 * size / 1e9:,.1f} GB, which is too much")
             for index, node, part in parts:
                 blocks = np.zeros(node[part]["shape"], np.uint8)

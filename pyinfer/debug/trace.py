@@ -14,7 +14,7 @@ from ..arrays import Floats, Ids
 from ..display import Shown, Table
 from ..errors import InputError, UnknownNameError
 from ..graph import Node
-from ..hardware import free_memory
+from ..host import free_memory
 from ..runtime import Runtime, Watch
 from . import plots, saved
 from .statistics import Statistics, Tally

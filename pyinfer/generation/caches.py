@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import cached_property
 
-from .. import _engine, hardware
+from .. import _engine, host
 from ..arrays import Ids, common_prefix
 from ..runtime import Runtime
 
@@ -29,7 +29,7 @@ class Caches:
         if self._given_budget is not None:
             return self._given_budget
         device = self._runtime.device
-        return device.free_memory() * 4 // 5 if device.backend == "vulkan" else hardware.free_memory() // 2
+        return device.free_memory() * 4 // 5 if device.backend == "vulkan" else host.free_memory() // 2
 
     def bytes_for(self, tokens: int) -> float:
         """With room for one more."""
