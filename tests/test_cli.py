@@ -38,7 +38,7 @@ def test_a_prompt_file_may_have_a_bom_and_crlf(command, chatty):
 def test_files_of_prompts_and_messages_as_people_save_them(command, chatty, tmp_path):
     text = "\u4e16\u754c \u05e9\u05dc\u05d5\u05dd\nb"
     messages, expected = [{"role": "user", "content": text}], chatty.chat(text, 9, seed=1).tokens.tolist()
-    saved = [("--file", text), ("--messages", messages), ("--messages", {"messages": messages})]
+    saved = [("--file", text + "\n \n"), ("--messages", messages), ("--messages", {"messages": messages})]
     for flag, content in saved:
         content = content if flag == "--file" else json.dumps(content, indent=1, ensure_ascii=False)
         (tmp_path / "saved").write_text(content, encoding="utf-8-sig", newline="\r\n")

@@ -142,10 +142,10 @@ static bool place_piece(uploader *up, int t, int piece, place *found, pi_call *c
     if (!model->slab_count || up->slab_used == model->slabs[model->slab_count - 1].size) {
         up->slab_used = 0;
         if (!pi_reserve((void *)&model->slabs, &model->slab_capacity, model->slab_count + 1, sizeof *model->slabs,
-                        call) ||
-            !pi_vk_create_buffer(&model->gpu, slab_bytes(up, t, piece), false, &model->slabs[model->slab_count++],
-                                 call))
+                        call))
             return false;
+        pi_vk_buffer *slab = &model->slabs[model->slab_count++];
+        if (!pi_vk_create_buffer(&model->gpu, slab_bytes(up, t, piece), false, slab, call)) return false;
     }
     *found = (place){model->slab_count - 1, up->slab_used + (piece ? 0 : header_bytes(up, t))};
     up->slab_used += piece_bytes(up, t, piece);

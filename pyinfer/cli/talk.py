@@ -110,6 +110,8 @@ def run(options: argparse.Namespace) -> None:
         messages = [{"role": "user", "content": _read_prompt(prompt, options.file)}]
     with load_model(source or DEFAULT_MODEL, options) as model:
         if needs_template or (model.chat_template and not options.raw):
+            if prompt is None and not options.messages:  # editors and echo end a text with a newline
+                messages[0]["content"] = messages[0]["content"].rstrip()
             stream = model.chat_stream([*_opening(options), *messages], **sampling)
         else:
             stream = model.stream(messages[0]["content"], **sampling)

@@ -38,6 +38,7 @@ OBJECTS(DECLARE_PAIR)
 static const char subset[] = "VK_KHR_portability_subset";
 static bool refuses_pipeline;
 
+// NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): the test itself names the driver
 static void *real_symbol(const char *name) { return dlsym(dlopen(getenv("REAL_DRIVER"), RTLD_NOW), name); }
 
 static bool is_broken_at(const char *function) {
