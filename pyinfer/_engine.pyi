@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from collections.abc import Sequence as Items
-from typing import Any, Literal
+from typing import Any, Literal, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,16 +51,17 @@ def qnn_add_op(
 def qnn_finalize(library: int, graph: int, /) -> int: ...
 def qnn_execute(library: int, graph: int, inputs_and_outputs: tuple[Any, ...], input_count: int, /) -> int: ...
 
+@final
 class Engine:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         nodes: tuple[dict[str, Any], ...],
         tensors: tuple[tuple[str, NDArray[np.uint8], int], ...],
         devices: tuple[_Device, ...],
         context: int,
         progress: Callable[[float], None] | None,
         /,
-    ) -> None:
+    ) -> Engine:
         """A node runs on the device whose number is its `part`."""
 
     def sequence(self) -> Sequence: ...
@@ -95,6 +96,7 @@ class Engine:
 
     def close(self) -> None: ...
 
+@final
 class Sequence:
     id: int
     length: int

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from .errors import InputError, ModelError
-from .files import cache_folder
+from .files import cache_folder, remove_abandoned
 from .gguf_file import shard_names
 from .making import convert
 from .making.mixes import QUANTS
@@ -59,6 +59,7 @@ def _converted(folder: Path, quant: str | None) -> Path:
         path = cache_folder() / "converted" / f"{stem}-{digest([convert.VERSION, files])}.gguf"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
+            remove_abandoned(path.parent)
             convert.convert(folder, path, quant)
             for outdated in set(path.parent.glob(f"{stem}-*.gguf")) - {path}:
                 outdated.unlink(missing_ok=True)

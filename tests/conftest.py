@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 os.environ.setdefault("PYINFER_VULKAN_VALIDATION", "1" if os.environ.get("CI") else "0")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # or NumPy and torch spin on the cores of the other workers
 
 import flawed
 import numpy as np
@@ -19,7 +20,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 CPU_TIERS = [f"cpu/{tier}" for tier in hardware.candidates("cpu")[0].tiers]
-VULKAN_TIERS = ["vulkan/portable", "vulkan/dot", pytest.param("vulkan/matrix", marks=pytest.mark.slow)]
+VULKAN_TIERS = [
+    "vulkan/dot",
+    *(pytest.param(f"vulkan/{tier}", marks=pytest.mark.slow) for tier in ("portable", "matrix")),
+]
 
 
 def pytest_addoption(parser):
@@ -27,8 +31,8 @@ def pytest_addoption(parser):
 
 
 def pytest_itemcollected(item):
-    if item.get_closest_marker("slow_on_vulkan") and "vulkan" in item.name:
-        item.add_marker(pytest.mark.slow)
+    if (marker := item.get_closest_marker("on_vulkan")) and "vulkan" in item.name:
+        item.add_marker(*marker.args)
 
 
 def unavailable(reason):

@@ -52,12 +52,13 @@ def test_the_server_and_its_client(capsys):
         if line.startswith("pyinfer") and not line.startswith("pyinfer serve")
     ],
 )
-def test_commands(command, forged, tmp_path, monkeypatch, line):
+def test_commands(command, forged, tmp_path, monkeypatch, request, line):
     Path("llama-bench").write_text(LLAMA_BENCH, encoding="utf-8")
     Path("llama-bench").chmod(0o700)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     words = shlex.split(line)[1:]
     if "qnn" in words:  # the simulator would take hours over the real model
+        request.getfixturevalue("qnn")
         words[1] = forged(layers=1, quant="Q4_0")
     output, _ = command(*words)
     assert output or all(Path(word).exists() for word in words if word.endswith(".gguf"))

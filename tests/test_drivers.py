@@ -97,7 +97,7 @@ def on_a_wrong_driver(path, shaders, device="vulkan", refuses=False):
 @pytest.mark.parametrize(
     "shader",
     [
-        name if name == "matvec_dot" else pytest.param(name, marks=pytest.mark.thorough)
+        pytest.param(name, marks=pytest.mark.slow if name == "matvec_dot" else pytest.mark.thorough)
         for name in hardware.FAST_SHADERS
     ],
 )

@@ -40,6 +40,7 @@ def calls(monkeypatch):
 
 
 @pytest.mark.parametrize("case", op_cases(), ids=lambda case: case.name)
+@pytest.mark.slow
 def test_conformance(qnn, case):
     if case.unoffered_on(qnn):
         assert case.fault_on(qnn)
@@ -56,6 +57,7 @@ def test_models_run_wholly_on_qnn(qnn, forged, like, quant):
 
 
 @pytest.mark.parametrize("like", ["phi-3-mini", "gemma-3-1b", "gemma-4-e4b", "talkie-13b"])
+@pytest.mark.slow
 def test_the_other_dense_architectures(qnn, forged, like):
     assert worst_error(pyinfer.load(forged(like=like, quant="BF16"), qnn)) < LIMIT
 
@@ -152,6 +154,7 @@ def test_wrong_block_weights_give_way_to_converted_ones(qnn, forged, monkeypatch
     assert (len(said), worst_error(model) < LIMIT) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_run_prints_only_its_answer_and_a_refusal_one_line(qnn, forged, command, tmp_path):
     path = forged(layers=1, quant="F16")
     answer, said = command("run", path, "w1", "--device", qnn, "--max-tokens", 2, "--json")

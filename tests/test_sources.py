@@ -136,9 +136,11 @@ def test_a_killed_conversion_is_not_mistaken_for_whole_and_two_may_fill_one_cach
         while killed.poll() is None and not list(cache.glob("converted/*")):
             time.sleep(0.002)
         killed.kill()
-    assert list(cache.glob("converted/*.gguf")) == []
+    (partial,) = cache.glob("converted/*")
+    os.utime(partial, (0, 0))
     assert [process.wait() for process in [start(), start()]] == [0, 0]
-    (converted,) = cache.glob("converted/*.gguf")
+    (converted,) = cache.glob("converted/*")
+    assert converted != partial
     np.testing.assert_array_equal(pyinfer.load(converted, "cpu").logits([1, 2]), real_model.logits([1, 2]))
 
 
