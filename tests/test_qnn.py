@@ -175,7 +175,8 @@ def test_a_missing_library_says_how_to_get_it(monkeypatch):
 
 
 SLOW_TO_COMPILE = """
-import time, pyinfer
+import signal, time, pyinfer
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in background jobs
 def finalize(*arguments):
     print(flush=True)
     time.sleep(60)
