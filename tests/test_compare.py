@@ -17,7 +17,7 @@ SHAPES = ["llama-3.1-8b", "gpt-oss-20b", "gemma-2-9b", "qwen3.5-4b"]
 
 
 @pytest.mark.parametrize("seed", range(28))
-@pytest.mark.on_vulkan("slow")
+@pytest.mark.on_vulkan("thorough")
 def test_a_planted_fault_is_named(each_backend, forged, monkeypatch, seed):
     fault, path = FAULTS[seed % len(FAULTS)], forged(like=SHAPES[seed // len(FAULTS)])
     kernels = pyinfer.load(path, "reference")._runtime.kernels[1:]
@@ -53,7 +53,7 @@ def test_healthy_experts_and_outliers_raise_no_alarm(each_backend, forged, seed)
 
 
 @pytest.mark.parametrize("other", ["reference", "vulkan"])
-@pytest.mark.on_vulkan("slow")
+@pytest.mark.on_vulkan("thorough")
 def test_the_real_model_raises_no_alarm(real_model, vulkan, other):
     report = pyinfer.testing.assert_matches(real_model, other, "The quick brown fox")
     assert report.top1_agreement == 1
