@@ -9,7 +9,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # or NumPy and torch spin on the 
 import flawed
 import numpy as np
 import pytest
-from helpers import REAL_MODEL, tiny_shape
+from helpers import REAL_MODEL, ROOT, rewrite, tiny_shape
 from hypothesis import settings
 
 import pyinfer
@@ -102,7 +102,7 @@ def trusting(monkeypatch):
 
 @pytest.fixture(scope="session")
 def flawed_driver(tmp_path_factory):
-    if not flawed.real_driver() or not (flawed.ROOT / "build" / "generated").exists():
+    if not flawed.real_driver() or not (ROOT / "build" / "generated").exists():
         unavailable("it needs a software Vulkan driver to wrap, and the headers of a build in this checkout")
     return flawed.build(tmp_path_factory.mktemp("driver"))
 
@@ -134,6 +134,15 @@ def forged(tmp_path_factory):
 def model(forged):
     with pyinfer.load(forged(), "cpu") as loaded:
         yield loaded
+
+
+@pytest.fixture
+def with_template(forged, tmp_path):
+    def load(template, adds_bos=True):
+        metadata = {"tokenizer.chat_template": template, "tokenizer.ggml.add_bos_token": adds_bos}
+        return pyinfer.load(rewrite(forged(), tmp_path / "chat.gguf", metadata), "cpu")
+
+    return load
 
 
 @pytest.fixture(scope="session")

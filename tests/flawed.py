@@ -9,7 +9,8 @@ import subprocess
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from helpers import ROOT
+
 OUT_OF_MEMORY, DEVICE_LOST = -2, -4
 SMALL_LIMITS = {"shared_memory": 16384, "alignment": 256, "binding_range": 1 << 20, "workgroups": 3}
 _BEFORE = "shared_memory alignment binding_range workgroups allocation memory looks_discrete is_portability_subset"

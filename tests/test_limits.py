@@ -56,13 +56,6 @@ def test_the_header_of_a_saved_file(tmp_path, read):
         read(tmp_path / "saved")
 
 
-@pytest.fixture
-def with_template(forged, tmp_path):
-    return lambda source: pyinfer.load(
-        rewrite(forged(), tmp_path / "chat.gguf", {"tokenizer.chat_template": source}), "cpu"
-    )
-
-
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

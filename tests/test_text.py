@@ -104,15 +104,6 @@ def test_a_pre_tokenizer_is_never_guessed(forged, tmp_path, name):
     assert pyinfer.load(path, "cpu", pre_tokenizer="gpt-2").tokenizer.encode("abb").tolist() == [2, 1]
 
 
-@pytest.fixture
-def with_template(forged, tmp_path):
-    def load(template, adds_bos=True):
-        metadata = {"tokenizer.chat_template": template, "tokenizer.ggml.add_bos_token": adds_bos}
-        return pyinfer.load(rewrite(forged(), tmp_path / "chat.gguf", metadata), "cpu")
-
-    return load
-
-
 @pytest.mark.parametrize("adds_bos", [False, True])
 @pytest.mark.parametrize("in_template", [False, True])
 def test_a_chat_has_at_most_one_bos(with_template, adds_bos, in_template):
