@@ -25,6 +25,32 @@ def unpack(type: str, blocks: NDArray[np.uint8], /) -> tuple[NDArray[np.int8], N
 def set_grid(type: str, grid: bytes, /) -> None:
     """Gives a codebook type its grid, which it needs before any use."""
 
+def vocabulary_of(
+    pieces: list[str],
+    ids: NDArray[np.int32],
+    merges: list[str],
+    ranks: NDArray[np.int32],
+    scores: NDArray[np.float32] | None,
+    spellings: list[str] | None,
+    byte_ids: NDArray[np.int32],
+    unknown: int,
+    whole_words: bool,
+    seed: int,
+    /,
+) -> object:
+    """See csrc/text/merging.h. Only the pieces and merges at `ids` and `ranks` count; of equal ones, the first.
+    Without `spellings`, a space is spelled as SentencePiece does, and any other byte as itself."""
+
+def encode(
+    vocabulary: object,
+    text: bytes,
+    before: NDArray[np.bool_],
+    after: NDArray[np.bool_],
+    split: Callable[[str], list[str]],
+    /,
+) -> bytes:
+    """Ids, as int32. See csrc/text/encoding.h."""
+
 def formats() -> list[tuple[str, int, int, int, bool, float]]:
     """The fields of a pyinfer.weights.WeightType, for each type."""
 

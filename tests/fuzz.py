@@ -28,7 +28,7 @@ with atheris.instrument_imports(include=["pyinfer"]):
     from pyinfer.ops import rows_of_inputs
     from pyinfer.testing.conformance import op_cases
 
-from helpers import ARCHITECTURE_SHAPES, tiny_shape
+from helpers import ARCHITECTURE_SHAPES, rewrite, tiny_shape
 
 TARGET, FOLDER = sys.argv[1], Path(sys.argv[2])
 INPUT = FOLDER / "input"
@@ -67,9 +67,15 @@ def write_input(content, size=0):
     return INPUT
 
 
+def with_merges(path, kind):
+    tokens = GGUFFile.open(path).metadata["tokenizer.ggml.tokens"]
+    vocabulary = {"model": kind, "pre": "llama-bpe", "tokens": [*tokens[:-3], "w", "1", "w1"], "merges": ["w 1"]}
+    return rewrite(path, FOLDER / f"{kind}.gguf", {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()})
+
+
 def model_seeds():
-    for like in ["llama-3.1-8b", *ARCHITECTURE_SHAPES]:
-        path = forge(tiny_shape(like), FOLDER / f"{like}.gguf")
+    paths = [forge(tiny_shape(like), FOLDER / f"{like}.gguf") for like in ["llama-3.1-8b", *ARCHITECTURE_SHAPES]]
+    for path in [*paths, with_merges(paths[0], "gpt2"), with_merges(paths[0], "gemma4")]:
         content = path.read_bytes()
         last = max(content.index(name.encode()) for name in GGUFFile.open(path).tensor_names)
         yield content[: last + 128] + b"\1"

@@ -1,25 +1,44 @@
 """Tokenizers and chat templates."""
 
+import io
+import json
 import os
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import REAL_MODEL, rewrite
+from helpers import REAL_MODEL, ROOT, rewrite
 from hypothesis import given
 from hypothesis import strategies as st
 
 import pyinfer
+from pyinfer.text.splitting import SPLITTINGS
 from pyinfer.text.stream import TextStream
 
 # llama.cpp's test vocabularies, with their texts and ids. They are not part of this project.
 VOCABULARIES = Path(
     os.environ.get("PYINFER_TEST_VOCABULARIES", Path(__file__).parents[2] / "shared" / "data" / "vocab")
 )
-AWKWARD = st.lists(
-    st.sampled_from([" ", "  ", "\n", "\r\n", "\t", "'s", "'LL", "12345", "é", "e\u0301", "🦙", "中文", "word", "."])
-    | st.text(max_size=4)
-).map("".join)
+PARTS = [
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    "\t",
+    "'s",
+    "'LL",
+    "12345",
+    "é",
+    "e\u0301",
+    "🦙",
+    "中文",
+    "word",
+    ".",
+    " the",
+    "|",
+    "=",
+]
+AWKWARD = st.lists(st.sampled_from(PARTS) | st.text(max_size=4)).map("".join)
 TURNS = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
 
 
@@ -61,6 +80,79 @@ def tokenizer(forged):
 def test_sentencepiece_round_trips(tokenizer, text):
     ids = tokenizer.encode(text)
     assert (ids.dtype, ids[0], tokenizer.decode(ids)) == (np.int32, 1, text)
+
+
+def corpus():
+    return [page.read_text(encoding="utf-8") for page in sorted((ROOT / "docs").glob("*.md"))]
+
+
+def mixed_texts():
+    rng = np.random.default_rng(0)
+    return ["".join(rng.choice(PARTS, size)) for size in rng.integers(1, 20, 500)]
+
+
+def with_vocabulary(forged, path, **vocabulary):
+    absent = {"scores": None, "token_type": None, "bos_token_id": None, "eos_token_id": None}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in (absent | vocabulary).items()}
+    return pyinfer.Tokenizer.load(rewrite(forged(), path, metadata))
+
+
+@pytest.fixture(scope="module", params={splitting: name for name, splitting in SPLITTINGS.items()}.values())
+def byte_level_twins(request, forged, tmp_path_factory):
+    """Its merges are learned from whole pages, so that a word which is cut wrongly gives other ids."""
+    from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+
+    splitting, spelling = SPLITTINGS[request.param], pre_tokenizers.ByteLevel(False, use_regex=False)
+    theirs = Tokenizer(models.BPE(ignore_merges=splitting.whole_words))
+    theirs.pre_tokenizer = spelling
+    trainer = trainers.BpeTrainer(vocab_size=700, initial_alphabet=spelling.alphabet(), show_progress=False)
+    theirs.train_from_iterator(corpus(), trainer)
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    theirs.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spelling])
+    if splitting.composes:
+        theirs.normalizer = normalizers.NFC()
+    learned, path = json.loads(theirs.to_str())["model"], tmp_path_factory.mktemp("bpe") / "bpe.gguf"
+    pieces, merges = sorted(learned["vocab"], key=learned["vocab"].get), list(map(" ".join, learned["merges"]))
+    return with_vocabulary(forged, path, model="gpt2", pre=request.param, tokens=pieces, merges=merges), theirs
+
+
+def test_byte_level_ids_equal_the_tokenizers_library(byte_level_twins):
+    ours, theirs = byte_level_twins
+    for text in [*corpus(), *mixed_texts()]:
+        assert ours.encode(text, bos=False).tolist() == theirs.encode(text).ids, text[:99]
+
+
+@pytest.mark.parametrize("has_bytes", [False, True])
+def test_ids_equal_the_sentencepiece_library(forged, tmp_path, has_bytes):
+    import sentencepiece
+
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter("\n".join(corpus()).splitlines()),
+        model_writer=(trained := io.BytesIO()),
+        model_type="bpe",
+        vocab_size=900,
+        byte_fallback=has_bytes,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        split_by_whitespace=not has_bytes,
+        minloglevel=2,
+    )
+    theirs, ids = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue()), list(range(900))
+    kinds = np.select([theirs.is_unknown(ids), theirs.is_control(ids), theirs.is_byte(ids)], [2, 3, 6], 1)
+    scores = np.array(theirs.get_score(ids), np.float32)
+    ours = with_vocabulary(
+        forged, tmp_path / "spm.gguf", tokens=theirs.id_to_piece(ids), scores=scores, token_type=kinds.astype(np.int32)
+    )
+    for text in [*corpus(), *mixed_texts()]:
+        assert ours.encode(text, bos=False).tolist() == theirs.encode(text), text[:99]
+
+
+def test_a_merge_that_makes_no_token_is_named(forged, tmp_path):
+    broken = with_vocabulary(
+        forged, tmp_path / "bpe.gguf", model="gpt2", pre="gpt-2", tokens=["a", "b"], merges=["a b"]
+    )
+    with pytest.raises(pyinfer.ModelError, match="vocabulary is invalid: a merge"):
+        broken.encode("ab")
 
 
 @pytest.mark.parametrize("character", "a1 \n")

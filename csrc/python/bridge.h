@@ -47,6 +47,10 @@ PyObject *py_set_grid(PyObject *module, PyObject *arguments);
 PyObject *py_read_gguf(PyObject *module, PyObject *path);
 bool py_is_in_file(PyObject *array);
 
+/* text.c */
+PyObject *py_vocabulary_of(PyObject *module, PyObject *arguments);
+PyObject *py_encode(PyObject *module, PyObject *arguments);
+
 /* graph.c. The graph borrows from `tensors`. Free it whether or not this succeeds. */
 bool py_read_graph(PyObject *nodes, PyObject *tensors, pi_graph *graph);
 

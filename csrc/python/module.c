@@ -84,6 +84,8 @@ static PyMethodDef functions[] = {
     {"dequantize", py_dequantize, METH_VARARGS, NULL},
     {"unpack", py_unpack, METH_VARARGS, NULL},
     {"set_grid", py_set_grid, METH_VARARGS, NULL},
+    {"vocabulary_of", py_vocabulary_of, METH_VARARGS, NULL},
+    {"encode", py_encode, METH_VARARGS, NULL},
     {"formats", formats, METH_NOARGS, NULL},
     {"cpu_tiers", py_cpu_tiers, METH_NOARGS, NULL},
     {"vulkan_devices", py_vulkan_devices, METH_O, NULL},

@@ -1,18 +1,24 @@
-"""The kinds of vocabulary. Each encodes plain text through the library that defines it, and spells tokens."""
+"""The kinds of vocabulary. Each says how text is cut into words and which pairs merge, and spells tokens."""
 
 from __future__ import annotations
 
 import re
-from array import array
-from collections.abc import Callable, Iterable
+import secrets
+import string
+import unicodedata
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, ClassVar
 
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _engine
+from ..errors import ModelError
 from ..gguf_file import GGUFFile
 from .splitting import SPLITTINGS
 
 SPACE_MARK = "\u2581"
+BYTE_PIECE = re.compile("<0x[0-9A-Fa-f]{2}>")
 
 
 class Kind(IntEnum):
@@ -26,62 +32,84 @@ class Kind(IntEnum):
     BYTE = 6
 
 
-class _Words(dict[str, bytes]):
-    """Text repeats its words, so each is encoded once in a call. Ids are bytes of int32, which join quickly."""
-
-    def __init__(self, encode_word: Callable[[str], list[int]]) -> None:
-        self._encode_word = encode_word
-
-    def __missing__(self, word: str) -> bytes:
-        ids = self[word] = array("i", self._encode_word(word)).tobytes()
-        return ids
-
-    def join(self, words: Iterable[str]) -> bytes:
-        return b"".join(map(self.__getitem__, words))
+def _flags(characters: str) -> NDArray[np.bool_]:
+    return np.isin(np.arange(256), list(map(ord, characters)))
 
 
-class SentencePiece:
-    """Merges characters by score, and spells what is left in byte tokens."""
-
-    adds_bos = True
+class Encoder:
+    adds_space = adds_bos = False
+    _has_scores = _whole_words = False
+    _spellings: list[str] | None = None
 
     def __init__(self, file: GGUFFile, pieces: list[str], kinds: list[int]) -> None:
         self._file, self._pieces, self._kinds = file, pieces, kinds
-        self.adds_space = file.get("tokenizer.ggml.add_space_prefix", bool, type(self) is SentencePiece)
 
     @cached_property
-    def _processor(self) -> Any:
-        import sentencepiece
-        from sentencepiece import sentencepiece_model_pb2
-
-        model = sentencepiece_model_pb2.ModelProto()
-        model.trainer_spec.model_type = model.trainer_spec.BPE
-        model.trainer_spec.byte_fallback = Kind.BYTE in self._kinds
-        model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
-        scores = self._file.numbers("tokenizer.ggml.scores", len(self._pieces), 0).tolist()
-        unknown = self._kinds.index(Kind.UNKNOWN) if Kind.UNKNOWN in self._kinds else self._kinds.index(Kind.CONTROL)
-        seen = set()
-        for index, (piece, score, kind) in enumerate(zip(self._pieces, scores, self._kinds, strict=True)):
-            # The library sees only ordinary text, and refuses repeated pieces: the rest just keep their ids taken.
-            if kind in (Kind.NORMAL, Kind.BYTE) and piece not in seen and piece and "\0" not in piece:
-                seen.add(piece)
-                model.pieces.add(piece=piece, score=score, type=kind)
-            else:
-                model.pieces.add(piece=f"< {index}>", type=Kind.UNKNOWN if index == unknown else Kind.CONTROL)
-        return sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
+    def _vocabulary(self) -> object:
+        kinds, byte_ids = np.array(self._kinds), np.full(256, -1, np.int32)
+        for token in np.flatnonzero(kinds == Kind.BYTE).tolist():
+            if BYTE_PIECE.fullmatch(self._pieces[token]):
+                byte_ids[int(self._pieces[token][3:5], 16)] = token
+        if self._has_scores:
+            ids, merges = np.flatnonzero(kinds == Kind.NORMAL), []
+            scores = self._file.numbers("tokenizer.ggml.scores", len(kinds), 0).astype(np.float32)
+        else:  # of equal entries, their publishers take the last
+            ids, merges, scores = np.arange(len(kinds))[::-1], self._file.get("tokenizer.ggml.merges", list), None
+        ranks, unknown = np.arange(len(merges))[::-1], next(iter(np.flatnonzero(kinds == Kind.UNKNOWN).tolist()), -1)
+        return _engine.vocabulary_of(
+            self._pieces,
+            ids.astype(np.int32),
+            merges,
+            ranks.astype(np.int32),
+            scores,
+            self._spellings,
+            byte_ids,
+            unknown,
+            self._whole_words,
+            secrets.randbits(64),
+        )
 
     @cached_property
-    def _word_start(self) -> re.Pattern[str]:
-        """A space starts a word, unless some piece has one after the same character."""
-        joining = {SPACE_MARK, *re.findall(f"([^\0])(?={SPACE_MARK})", "\0".join(self._pieces))}
-        return re.compile(f"(?<=[^{re.escape(''.join(joining))}])(?={SPACE_MARK})")
+    def _cuts(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """A flag for each byte before a space, and for each after it. Between two such, it is sure to start a word."""
+        raise NotImplementedError
 
-    def _encode_word(self, word: str) -> list[int]:
-        ids: list[int] = self._processor.encode(word)
-        return ids
+    def _split(self, text: str) -> list[str]:
+        raise NotImplementedError
+
+    def to_bytes(self, piece: str) -> bytes:
+        raise NotImplementedError
 
     def encode(self, text: str) -> bytes:
-        return _Words(self._encode_word).join(self._word_start.split(text.replace(" ", SPACE_MARK)))
+        """Ids, as int32."""
+        arguments = self._vocabulary, text.encode(), *self._cuts, self._split
+        try:
+            return _engine.encode(*arguments)
+        except ModelError as error:
+            self._file.fail(f"the vocabulary is invalid: {error}")
+
+
+class SentencePiece(Encoder):
+    """Merges characters by score, and spells what is left in byte tokens."""
+
+    adds_bos = _has_scores = True
+
+    def __init__(self, file: GGUFFile, pieces: list[str], kinds: list[int]) -> None:
+        super().__init__(file, pieces, kinds)
+        self.adds_space = file.get("tokenizer.ggml.add_space_prefix", bool, self._has_scores)
+
+    @cached_property
+    def _joining(self) -> str:
+        """A space starts a word, unless some piece has one after the same character."""
+        inner = "\0".join([piece for piece in self._pieces if piece.rfind(SPACE_MARK) > 0])
+        return "".join({" ", SPACE_MARK, *re.findall(f"(?s)(.)(?={SPACE_MARK})", inner)})
+
+    @cached_property
+    def _cuts(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        return _flags(string.printable) & ~_flags(self._joining), np.ones(256, bool)
+
+    def _split(self, text: str) -> list[str]:
+        return re.split(f"(?= )(?<=[^{re.escape(self._joining)}])", text)
 
     def to_bytes(self, piece: str) -> bytes:
         return piece.replace(SPACE_MARK, " ").encode()
@@ -90,19 +118,11 @@ class SentencePiece:
 class RankedPieces(SentencePiece):
     """Gemma 4's: SentencePiece's alphabet, merged by rank within each line."""
 
-    @cached_property
-    def _processor(self) -> Any:
-        return _merger(self._file, self._pieces, byte_fallback=True)
+    _has_scores = False
 
-    def _encode_word(self, word: str) -> list[int]:
-        return [token.id for line in re.findall("\n+|[^\n]+", word) for token in self._processor.tokenize(line)]
-
-
-def _merger(file: GGUFFile, pieces: list[str], **options: bool) -> Any:
-    from tokenizers import models
-
-    merges = [tuple(merge.split(" ", 1)) for merge in file.get("tokenizer.ggml.merges", list)]
-    return models.BPE({piece: index for index, piece in enumerate(pieces)}, merges, **options)
+    def _split(self, text: str) -> list[str]:
+        joining = re.escape(self._joining)
+        return re.findall(f"\n+|[^\n](?:[^\n ]+|(?<=[{joining}]) )*", text)
 
 
 def _byte_alphabet() -> dict[str, bytes]:
@@ -114,33 +134,30 @@ def _byte_alphabet() -> dict[str, bytes]:
     }
 
 
-class ByteLevel:
+class ByteLevel(Encoder):
     """Cuts text into words, and merges each word's bytes by rank."""
 
-    adds_space = False
     _alphabet = _byte_alphabet()
-    _spelling: ClassVar = {byte[0]: character for character, byte in _alphabet.items()}
+    _spellings = sorted(_alphabet, key=_alphabet.__getitem__)
 
-    def __init__(self, file: GGUFFile, pieces: list[str], splitting: str | None) -> None:
-        self._file, self._pieces = file, pieces
+    def __init__(self, file: GGUFFile, pieces: list[str], kinds: list[int], splitting: str | None) -> None:
+        super().__init__(file, pieces, kinds)
         name = splitting or file.optional("tokenizer.ggml.pre", str)
         if name not in SPLITTINGS:
             fault = f"the pre-tokenizer {name!r:.60} is unknown" if name else "the file names no pre-tokenizer"
             file.fail(f"{fault}, and a guess would give wrong ids; pass pre_tokenizer= one of {', '.join(SPLITTINGS)}")
         self._splitting = SPLITTINGS[name]
-        self.adds_bos = self._splitting.adds_bos
+        self.adds_bos, self._whole_words = self._splitting.adds_bos, self._splitting.whole_words
 
     @cached_property
-    def _processor(self) -> Any:
-        return _merger(self._file, self._pieces, ignore_merges=self._splitting.whole_words)
+    def _cuts(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        return np.ones(256, bool), _flags(self._splitting.starters)
 
-    def _encode_word(self, word: str) -> list[int]:
-        return [
-            token.id for token in self._processor.tokenize(word.encode().decode("latin-1").translate(self._spelling))
-        ]
+    def _split(self, text: str) -> list[str]:
+        return self._splitting.split(text)
 
     def encode(self, text: str) -> bytes:
-        return _Words(self._encode_word).join(self._splitting.split(text))
+        return super().encode(unicodedata.normalize("NFC", text) if self._splitting.composes else text)
 
     def to_bytes(self, piece: str) -> bytes:
         return b"".join(self._alphabet.get(character) or character.encode() for character in piece)

@@ -3,8 +3,10 @@ publisher's tokenizer definition."""
 
 from __future__ import annotations
 
-import unicodedata
+import string
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 
@@ -18,20 +20,28 @@ class Splitting:
     """Text is put in Unicode's NFC form first."""
     adds_bos: bool = False
     """For files that don't say."""
+    starters: str = string.ascii_letters + string.punctuation
+    """A space before one of these must always start a word."""
 
-    def split(self, text: str) -> list[str]:
+    @cached_property
+    def _cutters(self) -> list[Callable[[str], list[str]]]:
         import regex
 
-        words = [unicodedata.normalize("NFC", text) if self.composes else text]
-        for pattern in self.patterns:
-            # A pattern that ends by taking any spaces leaves nothing between its matches.
-            cut = regex.compile(pattern).findall if pattern.endswith(r"|\s+") else regex.compile(f"({pattern})").split
-            words = list(chain.from_iterable(map(cut, words))) if words[1:] else cut(words[0])
+        # A pattern that ends by taking any spaces leaves nothing between its matches.
+        return [
+            regex.compile(pattern).findall if pattern.endswith(r"|\s+") else regex.compile(f"({pattern})").split
+            for pattern in self.patterns
+        ]
+
+    def split(self, text: str) -> list[str]:
+        words = self._cutters[0](text)
+        for cut in self._cutters[1:]:
+            words = list(chain.from_iterable(map(cut, filter(None, words))))
         return words
 
 
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_CONTRACTION = r"(?:'(?i:s|t|re|ve|m|ll|d))"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -58,6 +68,6 @@ _BY_NAMES = {
     "qwen35": Splitting((_MARKED_WORDS,), composes=True),
     "tekken pixtral": Splitting((_cased_words("", r"\p{N}"),), whole_words=True, adds_bos=True),
     "gpt-4o llama4 talkie": Splitting((_cased_words(f"{_CONTRACTION}?", r"\p{N}{1,3}"),), whole_words=True),
-    "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
+    "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}"), starters=string.ascii_letters),
 }
 SPLITTINGS = {name: splitting for names, splitting in _BY_NAMES.items() for name in names.split()}

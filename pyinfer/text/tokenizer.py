@@ -11,9 +11,9 @@ from functools import cached_property
 import numpy as np
 
 from ..arrays import Ids, IdsLike, as_ids
-from ..errors import Error, InputError
+from ..errors import InputError
 from ..gguf_file import GGUFFile
-from .encoders import ByteLevel, Kind, RankedPieces, SentencePiece
+from .encoders import BYTE_PIECE, ByteLevel, Encoder, Kind, RankedPieces, SentencePiece
 
 LONGEST_TOKEN = 4096
 # Files often name only one of the tokens that end a turn.
@@ -38,12 +38,12 @@ class Spellings:
     def __init__(self, ids: dict[str, int]) -> None:
         self._ids = ids
         self._lengths = sorted({len(spelling) for spelling in ids}, reverse=True)
-        self._starts = re.compile("|".join({re.escape(spelling[:2]) for spelling in ids}) or "(?!)")
+        self._starts = re.compile("|".join({re.escape(spelling[:2]) for spelling in ids}))
 
     def split(self, text: str) -> Iterator[str | int]:
         """The text between those tokens, and their ids."""
         done = at = 0
-        while match := self._starts.search(text, at):
+        while self._ids and (match := self._starts.search(text, at)):
             start, at = match.start(), match.start() + 1
             for length in self._lengths:
                 if (spelling := text[start : start + length]) in self._ids:
@@ -84,13 +84,13 @@ class Tokenizer:
         return token
 
     @cached_property
-    def _encoder(self) -> SentencePiece | ByteLevel:
+    def _encoder(self) -> Encoder:
         if self._model == "llama":
             return SentencePiece(self._file, self.pieces, self._kinds)
         if self._model == "gemma4":
             return RankedPieces(self._file, self.pieces, self._kinds)
         if self._model == "gpt2":
-            return ByteLevel(self._file, self.pieces, self._pre_tokenizer)
+            return ByteLevel(self._file, self.pieces, self._kinds, self._pre_tokenizer)
         self._file.fail(f"the tokenizer {self._model!r:.60} is not supported; token ids still work with logits")
 
     @cached_property
@@ -158,21 +158,16 @@ class Tokenizer:
 
     def _encode_plain(self, text: str) -> bytes:
         try:
-            text.encode()
             return self._encoder.encode(text)
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode: {error}") from None
-        except Error:
-            raise
-        except Exception as error:  # the libraries raise plain exceptions, and only for a broken vocabulary
-            self._file.fail(f"the vocabulary is invalid: {error}")
 
     def to_bytes(self, token: int, special: bool = False) -> bytes:
         """What a token adds to the text. It may be part of a character."""
         if token >= len(self) or self._kinds[token] == Kind.UNUSED:  # models pad their matrices past the vocabulary
             return b""
         piece, kind = self.pieces[token], self._kinds[token]
-        if kind == Kind.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece):
+        if kind == Kind.BYTE and BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(piece[3:5])
         if kind == Kind.NORMAL:
             return self._encoder.to_bytes(piece)
