@@ -6,8 +6,10 @@
 #define PI_NESTED_BLOCK 256 /* weights in a block of a PI_NESTED family */
 #define PI_PAGE_TOKENS 256  /* positions in a page of the KV cache */
 #define PI_MAX_EXPERTS 1024
-#define PI_MAX_CHOSEN 16 /* experts for a token */
-#define PI_MAX_TAPS 8    /* of a convolution */
+#define PI_MAX_CHOSEN 16  /* experts for a token */
+#define PI_SIEVE_BLOCK 32 /* logits; see pi_step.sieved */
+#define PI_SIEVE_TOP 64
+#define PI_MAX_TAPS 8 /* of a convolution */
 
 /* A sequence's pages: KV for layers that see all positions, KV for those with a window, and one of recurrent state. */
 #define PI_PAGE_FULL 0
@@ -36,6 +38,7 @@
        4,   12,  20,  28,  36,  44,  52,  62,  -4, -12, -20, -28, -36, -44, -52, -62, /* 5: IQ3_XXS */                 \
        1,    3,   5,   7,   9,  11,  13,  15,  -1,  -3,  -5,  -7,  -9, -11, -13, -15  /* 6: IQ3_S */                   \
 }
+#define PI_TABLE_BITS {8, 5, 5, 7, 7, 5} /* that hold each table's values, with their sign */
 #define PI_TABLE_UNITS {1.0, 1.0, 0.125, 0.125, 0.25, 1.0} /* what a nested block's scale is multiplied by */
 // clang-format on
 

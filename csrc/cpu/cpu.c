@@ -60,25 +60,28 @@ static void pack_panels(void *context, const pi_worker *worker) {
     PI_FOR_EACH_TASK (i, worker, job->panel_count) {
         int panel = job->first_panel + i;
         pi_cpu_pack_panel(job->tensor, pi_find_band(job->tensor, job->tier->panel_rows, panel), job->tier,
-                          job->matrix.panels + (size_t)panel * job->matrix.panel_bytes);
+                          pi_cpu_find_panel(&job->matrix, panel));
     }
 }
 
 static int panel_count(const cpu_device *cpu, int t) {
     const pi_tensor *tensor = &cpu->graph->tensors[t];
-    return cpu->matrices[t].panel_bytes ? tensor->matrices * pi_bands_in_matrix(tensor, cpu->tier->panel_rows) : 0;
+    return cpu->matrices[t].strip_bytes[0] ? tensor->matrices * pi_bands_in_matrix(tensor, cpu->tier->panel_rows) : 0;
 }
 
-static size_t matrix_bytes(const cpu_device *cpu, int t) {
-    return PI_ROUND_UP((size_t)panel_count(cpu, t) * cpu->matrices[t].panel_bytes, 64);
+static size_t stream_bytes(const cpu_device *cpu, int t, int strip) {
+    return PI_ROUND_UP((size_t)panel_count(cpu, t) * cpu->matrices[t].strip_bytes[strip], 64);
 }
+
+static size_t matrix_bytes(const cpu_device *cpu, int t) { return stream_bytes(cpu, t, 0) + stream_bytes(cpu, t, 1); }
 
 static bool pack_weights(cpu_device *cpu, pi_call *call) {
     size_t total = 0, done = 0;
     for (int t = 0; t < cpu->graph->tensor_count; t++) total += matrix_bytes(cpu, t);
     if (!pi_map_memory(total, &cpu->weights, call)) return false;
     for (int t = 0; t < cpu->graph->tensor_count; done += matrix_bytes(cpu, t++)) {
-        cpu->matrices[t].panels = cpu->weights.data + done;
+        uint8_t *start = cpu->weights.data + done;
+        cpu->matrices[t].start = (pi_cpu_panel){{start, start + stream_bytes(cpu, t, 0)}};
         packing job = {&cpu->graph->tensors[t], cpu->matrices[t], cpu->tier, 0, 0};
         for (; job.first_panel < panel_count(cpu, t); job.first_panel += PANELS_AT_ONCE) {
             job.panel_count = PI_MIN(PANELS_AT_ONCE, panel_count(cpu, t) - job.first_panel);

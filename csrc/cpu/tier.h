@@ -6,6 +6,9 @@
 #include "backend.h"
 #include "pool.h"
 
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; (i) < (count); (i)++)
+
 /* A group of activations in 8 bits. */
 typedef struct {
     int8_t codes[PI_GROUP];
@@ -32,17 +35,27 @@ static inline pi_cpu_form pi_cpu_form_for(int family) {
     return family == PI_SHORTS ? PI_AS_SHORTS : family & PI_FLOAT ? PI_AS_FLOATS : PI_AS_GROUPS;
 }
 
-/* A matrix in panels of pi_cpu_tier.panel_rows rows, interleaved so that a vector lane is a row:
- *   floats: [column][row]
- *   shorts: for each block: scales[row], then [pair of columns][row]; columns are padded to whole groups
+/* A panel is pi_cpu_tier.panel_rows rows of a matrix, interleaved so that a vector lane is a row. Its two vectors lie
+ * in two strips, far apart, because a core reads two streams a third faster than one. Each strip holds: floats:
+ * [column][row] shorts: for each block: scales[row], then [pair of columns][row]; columns are padded to whole groups
  *   codes:  for each block: scales[row], minimums[row], as far as PI_OUTER_BYTES goes;
  *           then for each of its groups: inner[PI_INNER_BYTES][row], words[bits][row]
- * Each expert's matrix starts a new panel. */
+ * except that the first has the scales of both, which keeps vectors aligned. */
 typedef struct {
-    uint8_t *panels;
-    size_t panel_bytes;
+    uint8_t *strips[2];
+} pi_cpu_panel;
+
+/* The first strips of all panels, and then the second ones. Each expert's matrix starts a new panel. */
+typedef struct {
+    pi_cpu_panel start;
+    size_t strip_bytes[2];
     int family;
 } pi_cpu_matrix;
+
+static inline pi_cpu_panel pi_cpu_find_panel(const pi_cpu_matrix *matrix, int index) {
+    return (pi_cpu_panel){{matrix->start.strips[0] + (size_t)index * matrix->strip_bytes[0],
+                           matrix->start.strips[1] + (size_t)index * matrix->strip_bytes[1]}};
+}
 
 typedef struct {
     pi_page base;
@@ -97,7 +110,7 @@ typedef struct {
     const char *name;
     int panel_rows;
     pi_cpu_kernel *kernels[PI_OP_COUNT];
-    void (*pack_shorts)(const pi_tensor *tensor, pi_band band, uint8_t *panel); /* NULL if it has no use for them */
+    void (*pack_shorts)(const pi_tensor *tensor, pi_band band, pi_cpu_panel panel); /* NULL if it has no use for them */
 } pi_cpu_tier;
 
 extern const pi_cpu_tier pi_cpu_plain, pi_cpu_avx2, pi_cpu_avxvnni, pi_cpu_avx512, pi_cpu_neon, pi_cpu_i8mm;
@@ -106,4 +119,4 @@ extern const pi_cpu_tier pi_cpu_plain, pi_cpu_avx2, pi_cpu_avxvnni, pi_cpu_avx51
 pi_cpu_matrix pi_cpu_describe_matrix(const pi_tensor *tensor, const pi_cpu_tier *tier);
 
 /* `panel` must start out zeroed, which is what pads the last one. */
-void pi_cpu_pack_panel(const pi_tensor *tensor, pi_band band, const pi_cpu_tier *tier, uint8_t *panel);
+void pi_cpu_pack_panel(const pi_tensor *tensor, pi_band band, const pi_cpu_tier *tier, pi_cpu_panel panel);

@@ -129,27 +129,12 @@ static inline void pi_block_scales(int family, const pi_block *block, int first,
     if (family & PI_MINIMUM) *minimum *= (float)(share_a_byte ? own >> 4 & 15 : inner[1]);
 }
 
-/* Packs a group's codes into `bits` words, from which a shift and a mask give a quad: four consecutive codes, one a
- * byte. First come the words of low bits, then those of high bits; each plane has the quads in order. */
-static inline __attribute__((always_inline)) void pi_pack_bits(const uint8_t *codes, int bits, uint32_t words[8]) {
-    int low = PI_LOW_BITS(bits), high = bits - low;
-    uint32_t quads[8];
-    memcpy(quads, codes, sizeof quads);
-    memset(words, 0, sizeof quads);
-#pragma GCC unroll 8
-    for (int q = 0; q < 8; q++) {
-        words[q * low / 8] |= (quads[q] & 0x01010101U * ((1U << low) - 1)) << q * low % 8;
-        if (high) words[low + q * high / 8] |= (quads[q] >> low & 0x01010101U * ((1U << high) - 1)) << q * high % 8;
+/* Packs a group's eight quads into `bits` zeroed words, from which a shift and a mask give a quad again: four
+ * consecutive codes, one a byte. First come the words of low bits, then those of high bits; each plane has the quads in
+ * order. Both arrays are of uint32_t, or of vectors of it with a group in each lane. */
+#define PI_PACK_QUADS(quads, bits, words)                                                                              \
+    _Pragma("GCC unroll 8") for (int q = 0, low = PI_LOW_BITS(bits), high = (bits) - low; q < 8; q++) {                \
+        (words)[q * low / 8] |= ((quads)[q] & 0x01010101U * ((1U << low) - 1)) << q * low % 8;                         \
+        if (high)                                                                                                      \
+            (words)[low + q * high / 8] |= ((quads)[q] >> low & 0x01010101U * ((1U << high) - 1)) << q * high % 8;     \
     }
-}
-
-static inline void pi_pack_group(const uint8_t *codes, int bits, uint32_t words[8]) {
-    switch (bits) { /* so that each width is compiled with constant shifts */
-    case 2: pi_pack_bits(codes, 2, words); break;
-    case 3: pi_pack_bits(codes, 3, words); break;
-    case 4: pi_pack_bits(codes, 4, words); break;
-    case 5: pi_pack_bits(codes, 5, words); break;
-    case 6: pi_pack_bits(codes, 6, words); break;
-    default: pi_pack_bits(codes, 8, words);
-    }
-}

@@ -31,6 +31,23 @@ static float to_scaled_halves(const float *x, int count, uint16_t *halves) {
     return finite ? pi_bits_float(exponent << 23) : NAN;
 }
 
+/* A page has `panels` panels of keys, or of values, with `columns` each. As in a matrix, the first strips come first.
+ */
+static pi_cpu_panel cached_panel(uint8_t *start, int panels, int columns, int panel, int column) {
+    uint8_t *first = start + (size_t)(panel * columns + column) * LANES * sizeof(uint16_t);
+    return (pi_cpu_panel){{first, first + (size_t)panels * columns * LANES * sizeof(uint16_t)}};
+}
+
+static pi_cpu_panel keys_at(uint8_t *head, int head_dim, int slot) {
+    return cached_panel(head + pi_cpu_lay_out_head(head_dim, PANEL_ROWS).keys, PI_PAGE_TOKENS / PANEL_ROWS, head_dim,
+                        slot / PANEL_ROWS, 0);
+}
+
+static pi_cpu_panel values_at(uint8_t *head, int head_dim, int panel, int slot) {
+    return cached_panel(head + pi_cpu_lay_out_head(head_dim, PANEL_ROWS).values, PI_CEIL_DIV(head_dim, PANEL_ROWS),
+                        PI_PAGE_TOKENS, panel, slot);
+}
+
 static void write_cache(const pi_cpu_task *task, const pi_step *step, int row, int kv_head) {
     const pi_stage *stage = task->stage;
     int head_dim = stage->node->head_dim, position = step->rows[row].position, slot = position % PI_PAGE_TOKENS;
@@ -41,14 +58,14 @@ static void write_cache(const pi_cpu_task *task, const pi_step *step, int row, i
 
     load_head(task, step, 1, row, kv_head, floats);
     ((float *)(head + layout.key_scales))[slot] = to_scaled_halves(floats, head_dim, halves);
-    uint16_t *keys = (uint16_t *)(head + layout.keys) + slot / PANEL_ROWS * PANEL_ROWS * head_dim + slot % PANEL_ROWS;
-    for (int d = 0; d < head_dim; d++) keys[d * PANEL_ROWS] = halves[d];
+    uint16_t *keys = (uint16_t *)keys_at(head, head_dim, slot).strips[slot / LANES % 2] + slot % LANES;
+    for (int d = 0; d < head_dim; d++) keys[d * LANES] = halves[d];
 
     load_head(task, step, 2, row, kv_head, floats);
     ((float *)(head + layout.value_scales))[slot] = to_scaled_halves(floats, head_dim, halves);
-    uint16_t *values = (uint16_t *)(head + layout.values) + slot * PANEL_ROWS;
-    for (int d = 0; d < head_dim; d += PANEL_ROWS)
-        memcpy(values + d * PI_PAGE_TOKENS, halves + d, PANEL_ROWS * sizeof *halves);
+    for (int d = 0; d < PI_ROUND_UP(head_dim, PANEL_ROWS); d += LANES)
+        memcpy(values_at(head, head_dim, d / PANEL_ROWS, slot).strips[d / LANES % 2], halves + d,
+               LANES * sizeof *halves);
 }
 
 /* Queries of one sequence that share a KV head, in order of position, with their running softmax. */
@@ -90,24 +107,22 @@ static void weigh_page(const pi_node *node, query_tile *tile, int q, int first_p
     tile->peaks[q] = peak;
 }
 
-static void attend_page(const pi_node *node, query_tile *tile, const uint8_t *head, int first_position) {
+static void attend_page(const pi_node *node, query_tile *tile, uint8_t *head, int first_position) {
     pi_cpu_head_layout layout = pi_cpu_lay_out_head(node->head_dim, PANEL_ROWS);
     pi_range slots = {PI_MAX(tile->seen[0].begin - first_position, 0) / PANEL_ROWS * PANEL_ROWS,
                       PI_MIN(tile->seen[tile->count - 1].end - first_position, PI_PAGE_TOKENS)};
     tile_row results[TILE_TOKENS];
     for (int slot = slots.begin; slot < slots.end; slot += PANEL_ROWS) {
-        const uint8_t *keys = head + layout.keys + (size_t)slot * node->head_dim * sizeof(uint16_t);
-        multiply(PI_F16, tile->count, keys, node->head_dim, tile->queries, sizeof *tile->queries, results);
+        multiply(PI_F16, tile->count, keys_at(head, node->head_dim, slot), node->head_dim, tile->queries,
+                 sizeof *tile->queries, results);
         for (int q = 0; q < tile->count; q++) memcpy(&tile->weights[q][slot / LANES], results[q], sizeof(tile_row));
     }
     for (int q = 0; q < tile->count; q++)
         weigh_page(node, tile, q, first_position, slots, (const float *)(head + layout.key_scales),
                    (const float *)(head + layout.value_scales));
     for (int panel = 0; panel * PANEL_ROWS < node->head_dim; panel++) {
-        const uint8_t *values =
-            head + layout.values + (size_t)(panel * PI_PAGE_TOKENS + slots.begin) * PANEL_ROWS * sizeof(uint16_t);
-        multiply(PI_F16, tile->count, values, slots.end - slots.begin, &tile->weights[0][slots.begin / LANES],
-                 sizeof *tile->weights, results);
+        multiply(PI_F16, tile->count, values_at(head, node->head_dim, panel, slots.begin), slots.end - slots.begin,
+                 &tile->weights[0][slots.begin / LANES], sizeof *tile->weights, results);
         for (int q = 0; q < tile->count; q++)
             for (int v = 0; v < 2; v++)
                 tile->sums[q][panel][v] = multiply_add(tile->sums[q][panel][v], splat(tile->decays[q]), results[q][v]);

@@ -38,8 +38,7 @@ INLINE void project(const pi_cpu_task *task, int segment, int expert, int panel,
     const pi_cpu_matrix *matrix = &task->matrices[segment];
     int columns = node->weight->columns, rows = node->weight->rows / node->weight->matrices;
     pi_cpu_form form = pi_cpu_form_for(matrix->family);
-    multiply(matrix->family, tokens,
-             matrix->panels + (expert * PI_CEIL_DIV(rows, PANEL_ROWS) + panel) * matrix->panel_bytes, columns,
+    multiply(matrix->family, tokens, pi_cpu_find_panel(matrix, expert * PI_CEIL_DIV(rows, PANEL_ROWS) + panel), columns,
              prepared_row(task, form, place), pi_cpu_row_bytes(form, columns), out);
     if (!node->bias && node->scale == 1) return;
     for (int v = 0, first = panel * PANEL_ROWS; v < 2 && first < rows; v++, first += LANES) {

@@ -46,9 +46,9 @@ static void to_shorts(const float *x, int count, pi_cpu_shorts *block) {
 }
 
 #ifdef MULTIPLIES_SHORTS
-static void pack_shorts(const pi_tensor *tensor, pi_band band, uint8_t *panel) {
+static void pack_shorts(const pi_tensor *tensor, pi_band band, pi_cpu_panel panel) {
     pi_cpu_shorts blocks[PANEL_ROWS] = {0};
-    uint32_t *out = (uint32_t *)panel;
+    uint32_t *out[2] = {(uint32_t *)panel.strips[0], (uint32_t *)panel.strips[1]};
     for (int first = 0; first < tensor->columns; first += PI_SHORTS_BLOCK) {
         int count = PI_MIN(PI_SHORTS_BLOCK, tensor->columns - first);
         for (int row = 0; row < band.rows; row++) {
@@ -61,9 +61,11 @@ static void pack_shorts(const pi_tensor *tensor, pi_band band, uint8_t *panel) {
                 floats[v] = load_weights(tensor->format->family == PI_F16 ? PI_F16 : PI_BF16, source + v * LANES);
             to_shorts((const float *)floats, PI_SHORTS_BLOCK, &blocks[row]);
         }
-        for (int row = 0; row < PANEL_ROWS; row++) *out++ = pi_float_bits(blocks[row].scale);
+        for (int row = 0; row < PANEL_ROWS; row++) *out[0]++ = pi_float_bits(blocks[row].scale);
         for (int pair = 0; pair < PI_ROUND_UP(count, PI_GROUP) / 2; pair++)
-            for (int row = 0; row < PANEL_ROWS; row++) memcpy(out++, blocks[row].codes + 2 * pair, sizeof *out);
+            UNROLLED (v, 2)
+                for (int row = v * LANES; row < (v + 1) * LANES; row++)
+                    memcpy(out[v]++, blocks[row].codes + 2 * pair, sizeof **out);
     }
 }
 #else

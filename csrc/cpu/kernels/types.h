@@ -13,6 +13,7 @@
  *   vi   dot_end(int bits, vi sum, vi start)   `start` plus all the products
  *
  * `start` is what takes the zero code out of the sum, so a tier that takes it out itself may ignore it.
+ * A tier whose sums can't hold a whole group says how many quads they can, as QUADS_IN_A_SUM(bits).
  * A tier that defines MULTIPLIES_SHORTS also supplies:
  *
  *   vi   pairs_add(vi sum, vi a, vi b)         adds, in each lane, two products of signed 16-bit integers */
@@ -21,10 +22,11 @@
 #include "cpu/tier.h"
 #include "half.h"
 
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; (i) < (count); (i)++)
 #define HALVING(distance) _Pragma("GCC unroll 16") for (int distance = LANES / 2; distance; (distance) /= 2)
 #define PANEL_ROWS (2 * LANES)
+#ifndef QUADS_IN_A_SUM
+#define QUADS_IN_A_SUM(bits) 8
+#endif
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
