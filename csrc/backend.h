@@ -33,6 +33,9 @@ typedef struct {
     pi_page **pages;  /* NULL where no row needs one */
     float *rotations; /* [row_count, graph->rotation_width] */
     double *seconds;  /* if not NULL, each stage's time on the device is added to it */
+    /* Only each row's PI_SIEVE_TOP highest logits are wanted. A device may then fill pi_program.block_maxima, and
+     * export just the blocks with the PI_SIEVE_TOP highest of those. */
+    bool sieved;
 } pi_step;
 
 /* Back ends embed these as the first member of their own structures. */
@@ -44,6 +47,9 @@ typedef struct {
 typedef struct {
     const pi_plan *plan;
     float *exported; /* the PI_EXPORTED arena, which the host may read and write between runs */
+    /* NULL unless the last step was sieved. For each kept row, the maximum of each PI_SIEVE_BLOCK logits, or NaN if one
+     * of them is not finite. */
+    const float *block_maxima;
 } pi_program;
 
 typedef struct pi_backend {

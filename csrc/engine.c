@@ -98,7 +98,10 @@ static int next_rows(const pi_sequence *sequence, int room) {
     return PI_MIN(PI_MIN(waiting(sequence), room), PI_MAX(MOST_PAIRS / (sequence->cached + 1), 1));
 }
 
-static void begin_step(pi_step *step) { step->row_count = step->run_count = step->kept_count = step->page_count = 0; }
+static void begin_step(pi_step *step, bool sieved) {
+    step->row_count = step->run_count = step->kept_count = step->page_count = 0;
+    step->sieved = sieved;
+}
 
 /* Adds the sequence's next `count` tokens to the step, and keeps the last `kept` of those rows. Its draft comes after
  * the tokens that are waiting. */
@@ -134,7 +137,7 @@ bool pi_feed(pi_engine *engine, pi_sequence *sequence, float *logits, pi_call *c
     const pi_plan *plan = engine->program->plan;
     while (waiting(sequence)) {
         int count = next_rows(sequence, logits ? plan->max_rows : plan->max_kept_rows);
-        begin_step(&engine->step);
+        begin_step(&engine->step, false);
         if (!add_rows(engine, sequence, count, logits ? count == waiting(sequence) : count, call) ||
             !run_step(engine, call))
             return false;
@@ -155,8 +158,10 @@ static bool is_eos(const pi_batch *batch, int32_t token) {
 static bool extend(pi_engine *engine, const pi_batch *batch, pi_sequence *sequence, int kept_row, pi_call *call) {
     const pi_node *node = pi_logits_node(&engine->graph);
     const float *logits = pi_exported(engine->program, node) + (size_t)kept_row * node->width;
-    int32_t token =
-        pi_sample(&sequence->sampler, logits, node->width, sequence->tokens, sequence->token_count, &engine->scratch);
+    const float *maxima = engine->program->block_maxima;
+    pi_logits row = {logits, node->width,
+                     maxima ? maxima + (size_t)kept_row * PI_CEIL_DIV(node->width, PI_SIEVE_BLOCK) : NULL};
+    int32_t token = pi_sample(&sequence->sampler, row, sequence->tokens, sequence->token_count, &engine->scratch);
     if (token >= engine->graph.vocabulary) return pi_fail(call, PI_BAD_MODEL, "token %d has no embedding", token);
     if (token < 0) {
         sequence->stop = PI_STOP_NOT_FINITE;
@@ -211,7 +216,7 @@ static bool generate_step(pi_engine *engine, const pi_batch *batch, pi_call *cal
     int member_count = 0, most_rows = engine->program->plan->max_rows, running = 0, guessed = 0;
     int most_members = PI_MIN(engine->program->plan->max_kept_rows, PI_MAX_KEPT_ROWS);
     for (int i = 0; i < batch->count; i++) running += has_work(batch->sequences[i]);
-    begin_step(step);
+    begin_step(step, !engine->watch);
     for (int i = 0; i < batch->count && member_count < most_members && step->row_count < most_rows; i++) {
         pi_sequence *sequence = batch->sequences[i];
         if (!has_work(sequence)) continue;
@@ -219,6 +224,8 @@ static bool generate_step(pi_engine *engine, const pi_batch *batch, pi_call *cal
         int count = next_rows(sequence, most_rows - step->row_count);
         if (!add_rows(engine, sequence, count + guessed, (count == waiting(sequence)) + guessed, call)) return false;
         members[member_count++] = sequence;
+        step->sieved &= !sequence->logprobs_each &&
+                        pi_takes_sieved_logits(&sequence->sampler, pi_logits_node(&engine->graph)->width);
     }
     if (member_count == 0 || !run_step(engine, call)) return false;
     for (int i = 0, kept_row = 0; i < member_count; i++) {

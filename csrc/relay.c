@@ -94,6 +94,7 @@ static bool take_turn(relay *self, const relay_program *program, pi_step turn, p
     for (int i = 0; i < turn.page_count; i++)
         self->pages[i] = turn.pages[i] ? ((relay_page *)turn.pages[i])->parts[first->part] : NULL;
     turn.pages = self->pages;
+    turn.sieved = false;
     for (const pi_stage *stage = first; stage < end; stage++)
         for (int i = 0; i < PI_MAX_INPUTS && stage->inputs[i]; i++)
             if (pi_place_of(own->plan, stage->inputs[i]).stage < turn.first_stage)

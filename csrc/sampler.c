@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "constants.h"
 #include "half.h"
 
 #define SCAN_BLOCK 64
@@ -46,6 +47,27 @@ static bool select_best(const float *logits, int count, int k, pi_candidate *hea
         if (!pi_all_finite(logits + first, end - first)) return false;
         for (int i = first; i < end; i++)
             if (logits[i] > heap[0].logit) replace_worst(heap, k, (pi_candidate){logits[i], i});
+    }
+    return true;
+}
+
+/* The k best logits lie in the k best blocks. */
+static bool select_from_blocks(pi_logits logits, int k, pi_candidate *heap) {
+    int all_blocks = PI_CEIL_DIV(logits.count, PI_SIEVE_BLOCK), block_count = PI_MIN(k, all_blocks);
+    pi_candidate blocks[PI_SIEVE_TOP];
+    if (!select_best(logits.block_maxima, all_blocks, block_count, blocks)) return false;
+    for (int b = 0; b < block_count; b++) {
+        __builtin_prefetch(logits.values + blocks[b].token * PI_SIEVE_BLOCK);
+        __builtin_prefetch(logits.values + blocks[b].token * PI_SIEVE_BLOCK + PI_SIEVE_BLOCK / 2);
+    }
+    for (int i = 0; i < k; i++) heap[i] = (pi_candidate){-INFINITY, 0};
+    float least = block_count == k ? blocks[0].logit : -INFINITY;
+    for (int b = 0; b < block_count; b++) {
+        int first = blocks[b].token * PI_SIEVE_BLOCK;
+        for (int i = first; i < PI_MIN(first + PI_SIEVE_BLOCK, logits.count); i++) {
+            pi_candidate candidate = {logits.values[i], i};
+            if (candidate.logit >= least && beats(candidate, heap[0])) replace_worst(heap, k, candidate);
+        }
     }
     return true;
 }
@@ -167,17 +189,34 @@ void pi_log_probabilities(const float *logits, int count, int32_t token, int top
     for (int i = 0; i <= top; i++) out[i].logit = (float)((double)out[i].logit - best - log(total));
 }
 
-int32_t pi_sample(pi_sampler *sampler, const float *logits, int count, const int32_t *history, int length,
+/* How many of the best logits the filters start from; 0 for all. */
+static int first_cut(const pi_sampler *sampler) {
+    return sampler->temperature == 0 ? 1 : sampler->mirostat ? 0 : sampler->top_k;
+}
+
+bool pi_takes_sieved_logits(const pi_sampler *sampler, int count) {
+    int kept = first_cut(sampler);
+    return kept > 0 && kept <= PI_SIEVE_TOP && kept < count && sampler->top_n_sigma <= 0 &&
+           !pi_penalties_apply_to_any(&sampler->penalties);
+}
+
+int32_t pi_sample(pi_sampler *sampler, pi_logits row, const int32_t *history, int length,
                   const pi_sampler_scratch *scratch) {
+    const float *logits = row.values;
+    int count = row.count;
     if (pi_penalties_apply_to_any(&sampler->penalties)) {
         logits = memcpy(scratch->logits, logits, (size_t)count * sizeof *logits);
         if (!pi_all_finite(logits, count)) return -1;
         pi_apply_penalties(&sampler->penalties, scratch->logits, count, history, length, scratch->counts);
     }
     pi_candidate *candidates = scratch->candidates;
-    int kept = sampler->temperature == 0 ? 1 : sampler->mirostat ? 0 : sampler->top_k;
+    int kept = first_cut(sampler);
     if (kept > 0 && kept < count) {
-        if (!select_best(logits, count, kept, candidates)) return -1;
+        if (!(row.block_maxima ? select_from_blocks(row, kept, candidates)
+                               : select_best(logits, count, kept, candidates)))
+            return -1;
+        if (kept <= PI_SIEVE_TOP)
+            qsort(candidates, (size_t)kept, sizeof *candidates, best_first); /* as the two differ in order */
     } else {
         if (!pi_all_finite(logits, count)) return -1;
         for (kept = 0; kept < count; kept++) candidates[kept] = (pi_candidate){logits[kept], kept};

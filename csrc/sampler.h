@@ -32,6 +32,14 @@ bool pi_all_finite(const float *values, int count);
 /* Writes the log-probability of `token`, and then those of the `top` likeliest. The logits must be finite. */
 void pi_log_probabilities(const float *logits, int count, int32_t token, int top, pi_candidate *out);
 
+typedef struct {
+    const float *values;
+    int count;
+    const float *block_maxima; /* if the row is sieved: see pi_step */
+} pi_logits;
+
+bool pi_takes_sieved_logits(const pi_sampler *sampler, int count);
+
 /* Returns -1 if any logit is not finite. `history` has the tokens so far. */
-int32_t pi_sample(pi_sampler *sampler, const float *logits, int count, const int32_t *history, int length,
+int32_t pi_sample(pi_sampler *sampler, pi_logits row, const int32_t *history, int length,
                   const pi_sampler_scratch *scratch);

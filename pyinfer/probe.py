@@ -170,3 +170,11 @@ def build_probe(specimens: Sequence[Specimen]) -> tuple[Graph, list[list[int]]]:
     results = [_add_specimen(graph, specimen) for specimen in specimens]
     graph.input("end", np.zeros((DISTINCT_TOKENS, 1)))
     return graph, [sorted(map(graph.nodes.index, own)) for own in results]
+
+
+def build_sieve_probe(width: int) -> Graph:
+    """A model with that many logits, and next to nothing before them."""
+    graph = Graph()
+    embedding, output = (Weight("F16", _normal(seed, width, 4).astype(np.float16).view(np.uint8)) for seed in range(2))
+    graph.linear("logits", graph.embed("tokens", embedding), output)
+    return graph

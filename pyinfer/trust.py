@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
+import math
 import warnings
 from collections.abc import Collection, Sequence
 from contextlib import closing
@@ -17,13 +18,14 @@ from .arrays import Floats
 from .errors import KernelError
 from .graph import MATRIX_OPS, Graph, Node
 from .hardware import Device
-from .probe import DISTINCT_TOKENS, Specimen, build_probe, is_huge, specimens_of
+from .probe import DISTINCT_TOKENS, Specimen, build_probe, build_sieve_probe, is_huge, specimens_of
 from .runtime import Runtime, Watch
 from .weights import TYPES
 
 # Between them, these steps meet each kernel. The last has a long history.
-STEPS = {"vulkan": (1, 2, 3, 9, 40, 130, 400, 1), "qnn": (1, 128, 1)}
+STEPS = {"vulkan": (1, 2, 3, 9, 20, 100, 200, 400, 1), "qnn": (1, 128, 1)}
 TOGETHER = 3  # sequences that then decode in one step
+SIEVED_TOKENS = 8
 # A row's relative error may be the second, plus the first for each quantized matrix on its way, whose input both
 # sides round to 8 bits.
 QUANTIZED_LIMIT, FLOAT_LIMIT = 0.022, 0.005
@@ -62,23 +64,49 @@ def _decode_together(runtime: Runtime, tokens: np.ndarray, nodes: Sequence[int])
     return values
 
 
+def _sieve_agrees(device: Device, width: int, threads: int) -> bool:
+    """Whether sampling gives the same tokens with log-probabilities, which take whole rows of logits."""
+    drawn = []
+    with closing(Runtime(build_sieve_probe(width), device, threads, SIEVED_TOKENS + 1)) as runtime:
+        for logprobs in (0, 1):
+            sequences = [runtime.open(np.array([first % width], np.int32)) for first in range(TOGETHER)]
+            for seed, sequence in enumerate(sequences):
+                sequence.configure(SIEVED_TOKENS, temperature=9.0, top_k=64, seed=seed, logprobs_each=logprobs)
+            runtime.generate(sequences, np.empty(0, np.int32), math.inf)
+            drawn.append([sequence.tokens(0).tolist() for sequence in sequences])
+    return drawn[0] == drawn[1]
+
+
 class _Examiner:
     """Finds which specimens a device gets wrong. It runs only those on which it has no verdict yet."""
 
-    def __init__(self, device: Device, specimens: Sequence[Specimen], threads: int) -> None:
-        self._device, self._specimens, self._threads = device, specimens, threads
+    def __init__(self, device: Device, specimens: Sequence[Specimen], logits: int, threads: int) -> None:
+        self._device, self._specimens, self._logits, self._threads = device, specimens, logits, threads
         self._tokens = np.arange(sum(STEPS[device.backend]), dtype=np.int32) % DISTINCT_TOKENS
         self._exact: dict[Specimen, list[Floats]] = {}
         self._entry = device_cache.Entry(device, "verdicts")
         self._verdicts: dict[str, bool] = json.loads(self._entry.read() or b"{}")
 
     def failures(self, avoided: Sequence[str]) -> list[str]:
-        keys = {one: hashlib.sha256(repr([one.signature, *avoided]).encode()).hexdigest() for one in self._specimens}
-        if unknown := [specimen for specimen, key in keys.items() if key not in self._verdicts]:
-            verdicts = self._examine(replace(self._device, avoided=tuple(avoided)), unknown)
-            self._verdicts |= {keys[specimen]: verdict for specimen, verdict in zip(unknown, verdicts, strict=True)}
+        device, known = replace(self._device, avoided=tuple(avoided)), len(self._verdicts)
+
+        def key_of(signature: object) -> str:
+            return hashlib.sha256(repr([signature, *avoided]).encode()).hexdigest()
+
+        names = {key_of(specimen.signature): specimen.kernel.name for specimen in self._specimens}
+        if unknown := [one for one in self._specimens if key_of(one.signature) not in self._verdicts]:
+            verdicts = self._examine(device, unknown)
+            self._verdicts |= {key_of(one.signature): verdict for one, verdict in zip(unknown, verdicts, strict=True)}
+        if "sieve" in device.fast_kernels and "sieve" not in avoided:
+            names[key := key_of(self._logits)] = "sampling"
+            if key not in self._verdicts:
+                try:
+                    self._verdicts[key] = _sieve_agrees(device, self._logits, self._threads)
+                except KernelError:
+                    self._verdicts[key] = False
+        if len(self._verdicts) > known:
             self._entry.write(json.dumps(self._verdicts).encode())
-        return [specimen.kernel.name for specimen, key in keys.items() if not self._verdicts[key]]
+        return [name for key, name in names.items() if not self._verdicts[key]]
 
     def _run_on_cpu(self, specimens: Sequence[Specimen], rows: int) -> None:
         """Tokens repeat, so kernels that have no history need to see each only once."""
@@ -123,7 +151,7 @@ def trusted(graph: Graph, device: Device, threads: int, on_cpu: Collection[Node]
     """The device, told to avoid any fast kernel that gets this graph wrong. Raises if that doesn't cure it."""
     if device.backend in ("cpu", "reference"):
         return device
-    examiner = _Examiner(device, specimens_of(graph, on_cpu), threads)
+    examiner = _Examiner(device, specimens_of(graph, on_cpu), graph.nodes[-1].width, threads)
     if not (wrong := examiner.failures([])):
         return device
     if incurable := examiner.failures(device.fast_kernels):

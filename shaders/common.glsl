@@ -6,7 +6,13 @@
 #extension GL_EXT_buffer_reference_uvec2 : require
 #extension GL_EXT_control_flow_attributes : require
 
+// Not every device has 64-bit integers, so an address is two words, except for a driver that can't compile those.
+#ifdef WIDE_ADDRESSES
+#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+#define Address uint64_t
+#else
 #define Address uvec2
+#endif
 #include "constants.h"
 #include "interface.h"
 
@@ -44,7 +50,16 @@ uint magnitude_bits(float x) { return floatBitsToUint(x) & 0x7FFFFFFF; }
 
 bool is_finite(float x) { return magnitude_bits(x) < INFINITY_BITS; }
 
-// The address of item `index`, in 64 bits.
+// The address of item `index`, and the address `bytes` before `base`.
+#ifdef WIDE_ADDRESSES
+DECLARE_VIEWS(Addresses, Address, 8)
+
+Address advance(Address base, uint index, uint item_bytes) { return base + Address(index) * item_bytes; }
+
+Address retreat(Address base, uint bytes) { return base - bytes; }
+#else
+#define Addresses Words2
+
 Address advance(Address base, uint index, uint item_bytes) {
     uint high, low, carry;
     umulExtended(index, item_bytes, high, low);
@@ -52,8 +67,8 @@ Address advance(Address base, uint index, uint item_bytes) {
     return Address(low, base.y + high + carry);
 }
 
-// The address `bytes` before `base`.
 Address retreat(Address base, uint bytes) { return base - uvec2(bytes, base.x < bytes); }
+#endif
 
 // The power of two that brings the largest magnitude to between 2^14 and 2^15, where halves keep the most.
 float half_gain(uint largest_bits) { return uintBitsToFloat((268 - max(largest_bits >> 23, 30)) << 23); }
@@ -112,5 +127,5 @@ float rotate(float value, float partner_value, uint i, Address rotations, uint r
 
 // A row of the step is a pi_row: {token, position, sequence, first page}.
 Address find_page(Address rows, Address pages, uint row, uint page, uint kind) {
-    return Words2(pages).at[(ALONE != 0 ? 0 : Words4(rows).at[row].w) + page * PI_PAGE_KINDS + kind];
+    return Addresses(pages).at[(ALONE != 0 ? 0 : Words4(rows).at[row].w) + page * PI_PAGE_KINDS + kind];
 }

@@ -24,13 +24,17 @@
 #define OPERAND_CODE_BYTES 48
 #define OPERAND_GROUP_BYTES 176
 
-/* The operand of a matrix product: a float factor for each token, then halves in blocks of 16 tokens by 16
- * columns, [token block][column block][token][column]. Columns are padded to whole units. */
+/* The operand of a matrix product: a float factor for each token, then each token's halves, padded to whole units.
+ * A unit has quad 0 of its four groups, then quad 1, and so on: the four even pairs, then the four odd ones. */
 #define FACTOR_BYTES 32768
 
 /* Slots sorted by expert, for a matrix product: uvec4 {expert, first place, slots, 0} for each workgroup's share, and
  * from this byte on, the slot at each place. */
 #define ORDER_AT 32768
+
+/* For a matrix product in slices: a counter for each block of results, which is zero between products, and from this
+ * byte on, the slices' sums. */
+#define SLICE_SUMS_AT 4096
 
 #define NORM_PLAIN 1
 #define NORM_WITH_GAINS 2
@@ -57,31 +61,30 @@
     X(17, GAINS)      /* how many the op's own vector has, or 0 */                                                     \
     X(18, NEXT_FORMS) /* the forms in which to write the next mat-vec's operand */                                     \
     X(19, NEXT_NORM)                                                                                                   \
-    X(20, EXPERTS)     /* or 0 */                                                                                      \
-    X(21, SLOTS)       /* experts for each token */                                                                    \
-    X(22, SHARING)     /* slots for each row of the input */                                                           \
-    X(23, TOKENS)      /* for each workgroup */                                                                        \
-    X(24, BLOCK_ROWS)  /* matrix rows for each workgroup */                                                            \
-    X(25, DEPTH)       /* columns, positions or taps that are held at a time */                                        \
-    X(26, PART_TOKENS) /* a subgroup's part of the workgroup's results */                                              \
-    X(27, PART_ROWS)                                                                                                   \
-    X(28, MATRIX_M) /* the shape of a cooperative matrix product */                                                    \
-    X(29, MATRIX_N)                                                                                                    \
-    X(30, MATRIX_K)                                                                                                    \
-    X(31, HEAD_DIM)                                                                                                    \
-    X(32, HEADS)                                                                                                       \
-    X(33, KV_HEADS)                                                                                                    \
-    X(34, BLOCK_HEADS) /* query heads for each workgroup */                                                            \
-    X(35, TEAM)        /* threads that share a head, a power of two up to SUBGROUP */                                  \
-    X(36, WINDOW)                                                                                                      \
-    X(37, ROTATIONS) /* pairs of floats for each token in the step's table */                                          \
-    X(38, ROPE_PAIRS)                                                                                                  \
-    X(39, SPLIT_HALVES)                                                                                                \
-    X(40, WRITES_CACHE) /* attention also stores the token's own key and value */                                      \
-    X(41, FORMS)        /* the one form of its operand that a mat-vec keeps in shared memory, or 0 */                  \
-    X(42, ALONE)        /* the step has one row */                                                                     \
-    X(43, PARTIAL)      /* attention covers a span of positions, to be merged with the others */                       \
-    X(44, PIECE_BYTES)  /* the most in a piece, if a matrix has several; or 0 */
+    X(20, EXPERTS)   /* or 0 */                                                                                        \
+    X(21, SLOTS)     /* experts for each token */                                                                      \
+    X(22, SHARING)   /* slots for each row of the input */                                                             \
+    X(23, TOKENS)    /* for each workgroup */                                                                          \
+    X(24, DEPTH)     /* columns, positions or taps that are held at a time */                                          \
+    X(25, PART_ROWS) /* matrix rows for each subgroup */                                                               \
+    X(26, QUARTETS)  /* the layout of a cooperative matrix is known: see matrices.glsl */                              \
+    X(27, MATRIX_M)  /* the shape of a cooperative matrix product */                                                   \
+    X(28, MATRIX_N)                                                                                                    \
+    X(29, MATRIX_K)                                                                                                    \
+    X(30, HEAD_DIM)                                                                                                    \
+    X(31, HEADS)                                                                                                       \
+    X(32, KV_HEADS)                                                                                                    \
+    X(33, BLOCK_HEADS) /* query heads for each workgroup */                                                            \
+    X(34, TEAM)        /* threads that share a head, a power of two up to SUBGROUP */                                  \
+    X(35, WINDOW)                                                                                                      \
+    X(36, ROTATIONS) /* pairs of floats for each token in the step's table */                                          \
+    X(37, ROPE_PAIRS)                                                                                                  \
+    X(38, SPLIT_HALVES)                                                                                                \
+    X(39, WRITES_CACHE) /* attention also stores the token's own key and value */                                      \
+    X(40, FORMS)        /* the one form of its operand that a mat-vec keeps in shared memory, or 0 */                  \
+    X(41, ALONE)        /* the step has one row */                                                                     \
+    X(42, PARTIAL)      /* this is the first of two passes, such as attention over a span of positions */              \
+    X(43, PIECE_BYTES)  /* the most in a piece, if a matrix has several; or 0 */
 
 /* Where a kernel writes the operand of the mat-vec that follows it. */
 struct NextOperand {
@@ -107,7 +110,7 @@ struct RowArguments {
 struct LinearArguments {
     Address weights[3], biases[3], results[3], operand;
     Address second;   /* the residual, or the routes */
-    NextOperand next; /* for a matrix product, its operand is the sorted slots instead */
+    NextOperand next; /* for a matrix product, the sorted slots and the slices' sums instead */
     uint count;
     float scales[3];
 };

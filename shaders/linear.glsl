@@ -26,20 +26,13 @@ uint find_segment(inout uint block, uint rows) {
     return 2;
 }
 
-Address tile_of_expert(uint family, uint matrix, uint expert, uint tile) {
+Address tile_of_expert(const uint family, uint matrix, uint expert, uint tile) {
     return find_tile(family, OF_SEGMENT(matrix, args.weights), expert * CEIL_DIV(WIDTH_0, TILE_ROWS) + tile);
 }
 
-float bias_at(uint segment, uint expert, uint row) {
-    return (BIASES >> segment & 1) != 0 ? Floats(OF_SEGMENT(segment, args.biases)).at[expert * WIDTH_0 + row] : 0;
-}
+bool has_bias(uint matrix) { return (BIASES >> matrix & 1) != 0; }
 
-// What a result needs from memory besides its sums: its bias, and the up matrix's bias or the residual.
-vec2 load_extras(uint segment, uint expert, uint token, uint row) {
-    float other = GATED ? bias_at(1, expert, row) : TAIL == PI_OP_ADD ? Floats(args.second).at[token * WIDTH_0 + row] : 0;
-    return vec2(bias_at(segment, expert, row), other);
-}
-
+// `extras` are the result's bias, and the up matrix's bias or the residual.
 float finish_sums(uint segment, float sum, float up_sum, vec2 extras) {
     float result = sum * OF_SEGMENT(segment, args.scales) + extras.x;
     return GATED ? gated(result, up_sum * args.scales[1] + extras.y) : finish(TAIL, result, extras.y, SCALE);

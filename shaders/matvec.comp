@@ -24,11 +24,11 @@ float sums[TOKENS], squares[TOKENS];
 Group groups[UNIT_GROUPS];
 
 // Vectors 0 and 1 of a group are its codes, 2 is its facts, and 3 to 10 are its floats.
-uvec4 load_operand(uint t, uint index, uint vector) {
+uvec4 load_operand(uint t, const uint index, uint vector) {
     return Words4(operands[t]).at[vector < 3 ? index * 3 + vector : GROUPS * 3 + index * 8 + vector - 3];
 }
 
-uvec4 operand_at(uint t, uint index, uint vector) {
+uvec4 operand_at(uint t, const uint index, uint vector) {
     if (FORMS == 0) return load_operand(t, index, vector);
     return shared_operand[(t * GROUPS + index) * ITEMS + vector - (FORMS == OPERAND_FLOATS ? 2 : 0)];
 }
@@ -53,7 +53,7 @@ int dot4(uint codes, uint x) {
 #endif
 }
 
-void add_codes(uint family, Group group, uint index) {
+void add_codes(const uint family, Group group, const uint index) {
     vec4 scales = group_scales(family, group);
     UNROLLED(t, TOKENS) {
         uvec4 x[2] = {operand_at(t, index, 0), operand_at(t, index, 1)};
@@ -72,29 +72,38 @@ void add_codes(uint family, Group group, uint index) {
     }
 }
 
-void add_floats(uint family, Group group, uint index) {
+void add_floats(const uint family, Group group, const uint index) {
     UNROLLED(t, TOKENS) {
-        UNROLLED(quad, 8) sums[t] += dot(quad_weights(family, group, quad), uintBitsToFloat(operand_at(t, index, 3 + quad)));
+        UNROLLED(quad, 8) sums[t] += dot(quad_floats(family, group, quad), uintBitsToFloat(operand_at(t, index, 3 + quad)));
         if (NORM != 0) squares[t] += uintBitsToFloat(operand_at(t, index, 2).w);
     }
 }
 
 // A thread takes a piece at a time: a unit of codes, or one group of floats.
-uint piece_groups(uint family) { return has(family, PI_FLOAT) ? 1 : UNIT_GROUPS; }
+uint piece_groups(const uint family) { return IS_FLOAT(family) ? 1 : UNIT_GROUPS; }
 
-void fetch(uint family, Address tile, uint piece, uint row) {
+void fetch(const uint family, Address tile, uint piece, uint row) {
     if (piece * piece_groups(family) >= GROUPS) return;
-    if (has(family, PI_FLOAT)) groups[0] = load_group(family, tile, 0, piece, row);
-    else UNROLLED(g, UNIT_GROUPS) groups[g] = load_group(family, tile, piece, g, row);
+    if (IS_FLOAT(family)) groups[0] = load_group(family, tile, 0, piece, row, TOGETHER);
+    else UNROLLED(g, UNIT_GROUPS) groups[g] = load_group(family, tile, piece, g, row, TOGETHER);
 }
 
-void sum_slice(uint family, Address tile, uint slice, uint row) {
+void sum_slice(const uint family, Address tile, uint slice, uint row) {
     [[dont_unroll]] for (uint piece = slice; piece * piece_groups(family) < GROUPS; piece += MATRIX_SLICES) {
-        if (has(family, PI_FLOAT)) add_floats(family, groups[0], piece);
+        if (IS_FLOAT(family)) add_floats(family, groups[0], piece);
         else UNROLLED(g, UNIT_GROUPS)
             if (GROUPS % UNIT_GROUPS == 0 || piece * UNIT_GROUPS + g < GROUPS) add_codes(family, groups[g], piece * UNIT_GROUPS + g);
         fetch(family, tile, piece + MATRIX_SLICES, row);
     }
+}
+
+float bias_at(uint segment, uint expert, uint row) {
+    return has_bias(segment) ? Floats(OF_SEGMENT(segment, args.biases)).at[expert * WIDTH_0 + row] : 0;
+}
+
+vec2 load_extras(uint segment, uint expert, uint token, uint row) {
+    float other = GATED ? bias_at(1, expert, row) : TAIL == PI_OP_ADD ? Floats(args.second).at[token * WIDTH_0 + row] : 0;
+    return vec2(bias_at(segment, expert, row), other);
 }
 
 void main() {

@@ -4,7 +4,9 @@
 
 DECLARE_ARGUMENTS(RowArguments)
 
-shared float logits[EXPERTS];
+const uint BATCHES = CEIL_DIV(EXPERTS, 16);
+
+shared float logits[16 * BATCHES];
 shared uint chosen[SLOTS];
 shared bool spoiled; // by a logit that is not finite, whether or not it is chosen
 
@@ -12,16 +14,17 @@ void main() {
     uint token = WORKGROUP.x, thread = gl_LocalInvocationIndex;
     if (thread == 0) spoiled = false;
     barrier();
-    for (uint expert = thread; expert < EXPERTS; expert += THREADS) {
-        float logit = Floats(args.inputs[0]).at[token * EXPERTS + expert];
+    for (uint expert = thread; expert < 16 * BATCHES; expert += THREADS) {
+        float logit = expert < EXPERTS ? Floats(args.inputs[0]).at[token * EXPERTS + expert] : -3.402823466e38;
         logits[expert] = is_finite(logit) ? logit : 0;
         if (!is_finite(logit)) spoiled = true;
     }
     barrier();
     for (uint expert = thread; expert < EXPERTS; expert += THREADS) {
+        float own = logits[expert];
         uint rank = 0;
-        for (uint other = 0; other < EXPERTS; other++)
-            rank += uint(logits[other] > logits[expert] || (logits[other] == logits[expert] && other < expert));
+        for (uint first = 0; first < 16 * BATCHES; first += 16)
+            UNROLLED(i, 16) rank += uint(logits[first + i] > own) | uint(logits[first + i] == own) & uint(first + i < expert);
         if (rank < SLOTS) chosen[rank] = expert;
     }
     barrier();

@@ -17,7 +17,7 @@ float input_at(uint which, uint token, uint column) {
 float embedding(uint token, uint column) {
     uint row = Words4(args.rows).at[token].x, index = column / PI_GROUP;
     Address tile = find_tile(FAMILY_0, args.weight, row / TILE_ROWS);
-    Group group = load_group(FAMILY_0, tile, index / UNIT_GROUPS, index % UNIT_GROUPS, row % TILE_ROWS);
+    Group group = load_group(FAMILY_0, tile, index / UNIT_GROUPS, index % UNIT_GROUPS, row % TILE_ROWS, 0);
     vec4 weights;
     UNROLLED(quad, 8) if (quad == column / 4 % 8) weights = quad_weights(FAMILY_0, group, quad);
     return weights[column % 4];

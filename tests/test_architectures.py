@@ -19,24 +19,9 @@ from helpers import (
 import pyinfer
 from pyinfer import models
 from pyinfer.making.forge import forge, forged_tensors
-from pyinfer.making.shapes import SHAPES
+from pyinfer.making.shapes import FAST_TYPES, SHAPES
 
 LIMIT = 0.005  # for float weights
-FAST_TYPES = [
-    "Q4_0",
-    "Q4_1",
-    "Q5_0",
-    "Q5_1",
-    "Q8_0",
-    "Q2_K",
-    "Q3_K",
-    "Q4_K",
-    "Q5_K",
-    "Q6_K",
-    "IQ4_NL",
-    "IQ4_XS",
-    "MXFP4",
-]
 WITH_MEMORY = ["gpt-oss-20b", "gemma-4-e4b", "qwen3.5-35b-a3b"]  # windows, shared caches, recurrent state
 
 

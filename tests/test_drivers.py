@@ -89,6 +89,19 @@ def test_the_portability_subset_is_enabled(on_driver):
     assert on_driver(start_up_on_a_subset, silent=False) == (3, 1)  # the real driver has none of the subset's features
 
 
+def judge_untrusted(path):
+    skip_the_trust_check()
+    return hardware.candidates("vulkan")[0].driver, load_and_judge(path)[2]
+
+
+@pytest.mark.slow
+def test_subgroups_of_16(on_driver, small):
+    """Which take the shaders with wide addresses."""
+    driver, error = on_driver(judge_untrusted, small, LP_NATIVE_VECTOR_WIDTH="512")
+    assert "subgroups of 16" in driver
+    assert error < 0.03
+
+
 def on_a_wrong_driver(path, shaders, device="vulkan", refuses=False):
     turn_knobs(looks_discrete=device == "auto", refuses_them=refuses).spoil(*shaders)
     return load_and_judge(path, device, some_tokens(530) if "merge" in shaders else TOKENS)
@@ -101,8 +114,9 @@ def on_a_wrong_driver(path, shaders, device="vulkan", refuses=False):
         for name in hardware.FAST_SHADERS
     ],
 )
-def test_a_wrong_fast_kernel_is_replaced(on_driver, small, shader):
-    tier = "dot" if shader in ("matvec_dot", "merge") else "matrix"
+def test_a_wrong_fast_kernel_is_replaced(on_driver, forged, shader):
+    small = forged(layers=1, quant="Q8_0", vocabulary=4000)
+    tier = "dot" if shader in ("matvec_dot", "merge", "sieve") else "matrix"
     for _ in ("checked", "remembered"):
         placement, said, error = on_driver(on_a_wrong_driver, small, [shader], PYINFER_VULKAN_TIER=tier)
         assert len(said) == 1

@@ -189,3 +189,15 @@ def test_batched_kernels_pass_a_bad_value_on_to_its_own_row_alone(each_tier, val
     for arrays in [(np.ones_like(x), x, np.ones_like(x)), (np.ones_like(x), np.ones_like(x), x)]:
         attended = pyinfer.run_op("attention", *arrays, head_dim=64, device=each_tier)
         assert np.flatnonzero(~np.isfinite(attended).all(axis=1)).tolist() == list(range(40, 64))
+
+
+@pytest.mark.parametrize("value", BAD)
+def test_one_bad_logit_among_many_stops_sampling(each_backend, forged, tmp_path, value):
+    path, faults = forged(layers=1, quant="F32", vocabulary=20011), np.zeros((20011, 256))
+    faults[-1, 0] = value
+    weights = floats_of(path, "output.weight") + faults
+    with (
+        pyinfer.load(rewrite(path, tmp_path / "bad.gguf", tensors={"output.weight": weights}), each_backend) as model,
+        pytest.raises(pyinfer.NumericalError, match="output"),
+    ):
+        model.generate([7], 1)

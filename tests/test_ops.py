@@ -55,12 +55,12 @@ def test_sums_of_16_bit_products_do_not_overflow(each_cpu_tier):
     np.testing.assert_allclose(result, x @ x.T, rtol=1e-3, atol=0.01)
 
 
-@pytest.mark.parametrize("type", ["Q4_0", "Q5_0", "Q8_0"])
-def test_linear_does_not_saturate_on_extreme_codes(each_cpu_tier, type):
+@pytest.mark.parametrize(("type", "scale_at"), [("Q4_0", 0), ("Q5_0", 0), ("Q6_K", 208), ("Q8_0", 0)])
+def test_linear_does_not_saturate_on_extreme_codes(each_cpu_tier, type, scale_at):
     for fill in (0x00, 0x7F, 0x80, 0xFF):
         blocks = np.full((40, 4, TYPES[type].block_bytes), fill, np.uint8)
-        blocks[..., :2] = np.array([1], np.float16).view(np.uint8)
-        matrix, x = blocks.reshape(40, -1), np.repeat([[1.0], [-1.0]], 128, axis=1)
+        blocks[..., scale_at : scale_at + 2] = np.array([1], np.float16).view(np.uint8)
+        matrix, x = blocks.reshape(40, -1), np.repeat([[1.0], [-1.0]], 4 * TYPES[type].block_weights, axis=1)
         result = pyinfer.run_op("linear", x, matrix, weight_type=type)
         np.testing.assert_allclose(result, x @ outside_dequantize(matrix, type).T, rtol=1e-6)
 

@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from helpers import some_tokens
+from helpers import floats_of, rewrite, some_tokens
 
 import pyinfer
 
@@ -155,3 +155,21 @@ def test_even_random_weights_follow_a_constraint(model, seed):
     )
     assert isinstance(read["ok"], bool)
     assert 3 <= read["n"] <= 9
+
+
+@pytest.mark.parametrize("rows", ["random", "equal", "rising"])
+@pytest.mark.parametrize("vocabulary", [384, 20011])
+def test_a_gpu_that_sends_only_the_best_logits_samples_the_same(vulkan, forged, tmp_path, vocabulary, rows):
+    """Log-probabilities make it send them all."""
+    path = forged(layers=1, quant="F32", vocabulary=vocabulary)
+    output = floats_of(path, "output.weight")
+    gains = {"equal": np.ones(vocabulary), "rising": np.linspace(-1, 1, vocabulary)}
+    if rows in gains:
+        path = rewrite(path, tmp_path / "output.gguf", tensors={"output.weight": np.outer(gains[rows], output[0])})
+    with pyinfer.load(path, vulkan) as model:
+        for options in ({}, {"temperature": 0}, {"top_k": 64, "top_p": 1, "min_p": 0, "temperature": 5}):
+            sieved, whole = (
+                model.generate_many([[5], [6]], 8, seed=1, ignore_eos=True, logprobs=logprobs, **options)
+                for logprobs in (False, True)
+            )
+            assert [out.tokens.tolist() for out in sieved] == [out.tokens.tolist() for out in whole]

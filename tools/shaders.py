@@ -26,7 +26,8 @@ EXTRA_VARIANTS = {"matvec_dot": ("matvec", ["-DINTEGER_DOT"])}
 
 
 def variants() -> dict[str, tuple[str, list[str]]]:
-    return {path.stem: (path.stem, []) for path in sorted(SOURCES.glob("*.comp"))} | EXTRA_VARIANTS
+    plain = {path.stem: (path.stem, list[str]()) for path in sorted(SOURCES.glob("*.comp"))} | EXTRA_VARIANTS
+    return plain | {f"{name}_wide": (source, [*flags, "-DWIDE_ADDRESSES"]) for name, (source, flags) in plain.items()}
 
 
 def text_with_includes(path: Path) -> str:

@@ -16,6 +16,7 @@ EXTENSIONS = [
     "VK_EXT_memory_budget",
     "VK_KHR_cooperative_matrix",
     "VK_KHR_portability_enumeration",
+    "VK_NV_shader_sm_builtins",
 ]
 # The calling convention macros are empty on every 64-bit platform.
 PREAMBLE = "#pragma once\n#include <stddef.h>\n#include <stdint.h>\n#define VKAPI_PTR\n#define VK_NO_PROTOTYPES\n"

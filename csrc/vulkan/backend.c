@@ -4,6 +4,7 @@
 #include "model.h"
 
 #define FIRST_PAGE_SLOTS 64
+#define SLICE_BYTES_FOR_A_CORE ((size_t)64 << 10)
 
 typedef struct {
     pi_page base;
@@ -13,6 +14,16 @@ typedef struct {
 /* As shaders/cache.glsl lays it out. */
 static size_t head_bytes(const pi_device *device, int head_dim) {
     return ((size_t)head_dim * sizeof(uint16_t) + sizeof(float)) * 2 * PI_PAGE_TOKENS;
+}
+
+static bool create_zeros(pi_vk_model *model, size_t size, pi_vk_buffer *buffer, pi_call *call) {
+    if (!pi_vk_create_buffer(&model->gpu, size, false, buffer, call) ||
+        !pi_vk_begin_commands(&model->gpu, &model->clearing, call))
+        return false;
+    pi_vk.CmdFillBuffer(model->clearing, buffer->handle, 0, VK_WHOLE_SIZE, 0);
+    pi_vk_barrier(model->clearing, VK_PIPELINE_STAGE_TRANSFER_BIT, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT);
+    return VK_TRY(call, EndCommandBuffer, model->clearing) && pi_vk_submit(&model->gpu, model->clearing, call) &&
+           pi_vk_wait(&model->gpu, 0, call);
 }
 
 static bool load(pi_device *device, const pi_graph *graph, pi_call *call) {
@@ -25,12 +36,17 @@ static bool load(pi_device *device, const pi_graph *graph, pi_call *call) {
     for (int kind = 0; kind < PI_PAGE_KINDS; kind++)
         if (model->page_bytes[kind] > UINT32_MAX)
             return pi_fail(call, PI_DEVICE_FAILED, "a page of the cache would pass 4 GiB");
+    const pi_vk_traits *traits = &model->gpu.traits;
+    size_t slice_bytes = PI_MIN(SLICE_SUMS_AT + traits->cores * SLICE_BYTES_FOR_A_CORE, traits->largest_allocation);
+    if (pi_vk_may_use(traits, SHADER_matmul) && !create_zeros(model, slice_bytes, &model->slice_sums, call))
+        return false;
     return pi_vk_upload_weights(model, call);
 }
 
 static void close_device(pi_device *device) {
     pi_vk_model *model = (pi_vk_model *)device;
     for (int i = 0; i < model->slab_count; i++) pi_vk_destroy_buffer(&model->gpu, &model->slabs[i]);
+    pi_vk_destroy_buffer(&model->gpu, &model->slice_sums);
     pi_vk_close_gpu(&model->gpu);
     free(model->slabs);
     free(model->weights);
@@ -49,6 +65,9 @@ static void discard(pi_device *device, pi_program *base) {
     for (int i = 0; i < OPERAND_COUNT; i++) pi_vk_destroy_buffer(gpu, &program->operands[i]);
     pi_vk_destroy_buffer(gpu, &program->partials);
     pi_vk_destroy_buffer(gpu, &program->sorted);
+    pi_vk_destroy_buffer(gpu, &program->logits);
+    pi_vk_destroy_buffer(gpu, &program->maxima);
+    pi_vk_destroy_buffer(gpu, &program->host_maxima);
     pi_vk_destroy_buffer(gpu, &program->host_step);
     pi_vk_destroy_buffer(gpu, &program->device_step);
     if (program->timestamps && !pi_vk_forked()) pi_vk.DestroyQueryPool(gpu->handle, program->timestamps, NULL);
@@ -64,10 +83,8 @@ static bool create_buffers(pi_vk_model *model, const pi_plan *plan, pi_vk_progra
         if (stage->op == PI_OP_ATTENTION)
             partial_floats = PI_MAX(partial_floats, (size_t)(node->width + 2 * node->width / node->head_dim));
         if (!pi_multiplies(stage->op)) continue;
-        size_t groups = (size_t)PI_ROUND_UP(node->weight->columns, PI_GROUP * UNIT_GROUPS) / PI_GROUP;
-        size_t rows = (size_t)PI_ROUND_UP(plan->max_rows * pi_slots(stage) / pi_slots_sharing(stage), 32);
         size_t *bytes = &operand_bytes[stage->aside ? OPERAND_ASIDE : 0];
-        *bytes = PI_MAX(*bytes, FACTOR_BYTES + rows * groups * OPERAND_GROUP_BYTES);
+        *bytes = PI_MAX(*bytes, pi_vk_operand_bytes(&gpu->traits, stage, plan->max_rows));
     }
     for (int i = 1; i < OPERAND_ASIDE; i++) operand_bytes[i] = operand_bytes[0];
     size_t sorted_bytes = ORDER_AT + (size_t)plan->max_rows * PI_MAX_CHOSEN * sizeof(uint32_t);
@@ -97,21 +114,11 @@ static void destroy_page(pi_device *device, pi_page *page) {
     free(page);
 }
 
-static bool clear(pi_vk_model *model, VkBuffer buffer, pi_call *call) {
-    if (!pi_vk_begin_commands(&model->gpu, &model->clearing, call)) return false;
-    pi_vk.CmdFillBuffer(model->clearing, buffer, 0, VK_WHOLE_SIZE, 0);
-    pi_vk_barrier(model->clearing, VK_PIPELINE_STAGE_TRANSFER_BIT, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT);
-    return VK_TRY(call, EndCommandBuffer, model->clearing) && pi_vk_submit(&model->gpu, model->clearing, call) &&
-           pi_vk_wait(&model->gpu, 0, call);
-}
-
 static pi_page *create_page(pi_device *device, int kind, pi_call *call) {
     pi_vk_model *model = (pi_vk_model *)device;
     vk_page *page = pi_alloc(1, sizeof *page, call);
     if (!page) return NULL;
-    if (pi_vk_create_buffer(&model->gpu, model->page_bytes[kind], false, &page->buffer, call) &&
-        clear(model, page->buffer.handle, call))
-        return &page->base;
+    if (create_zeros(model, model->page_bytes[kind], &page->buffer, call)) return &page->base;
     destroy_page(device, &page->base);
     return NULL;
 }
@@ -130,16 +137,26 @@ static pi_vk_shape shape_of(const pi_step *step) {
     return shape;
 }
 
-/* Recordings hold these buffers' addresses, so growing them voids all recordings. */
-static bool reserve_step_buffers(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape *shape, pi_call *call) {
-    pi_vk_shape largest = {.rows = program->base.plan->max_rows, .page_slots = shape->page_slots};
-    size_t size = pi_vk_lay_out_step(model->graph, &largest).size;
-    if (size <= program->device_step.size) return true;
+/* Recordings hold the buffer's address, so growing it voids them all. */
+static bool reserve(pi_vk_gpu *gpu, pi_vk_program *program, size_t size, bool on_host, pi_vk_buffer *buffer,
+                    pi_call *call) {
+    if (size <= buffer->size) return true;
     for (int i = 0; i < RECORDINGS; i++) program->recordings[i].shape.rows = 0;
-    pi_vk_destroy_buffer(&model->gpu, &program->host_step);
-    pi_vk_destroy_buffer(&model->gpu, &program->device_step);
-    return pi_vk_create_buffer(&model->gpu, size, true, &program->host_step, call) &&
-           pi_vk_create_buffer(&model->gpu, size, false, &program->device_step, call);
+    pi_vk_destroy_buffer(gpu, buffer);
+    return pi_vk_create_buffer(gpu, size, on_host, buffer, call);
+}
+
+static bool reserve_step_buffers(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape *shape, pi_call *call) {
+    pi_vk_gpu *gpu = &model->gpu;
+    pi_vk_shape largest = {.rows = program->base.plan->max_rows, .page_slots = shape->page_slots};
+    size_t size = pi_vk_lay_out_step(model->graph, &largest).size, width = (size_t)pi_logits_node(model->graph)->width;
+    size_t column_bytes = shape->sieved ? PI_ROUND_UP((size_t)shape->kept, 8) * sizeof(float) : 0;
+    size_t maxima = column_bytes * PI_CEIL_DIV(width, PI_SIEVE_BLOCK);
+    return reserve(gpu, program, size, true, &program->host_step, call) &&
+           reserve(gpu, program, size, false, &program->device_step, call) &&
+           reserve(gpu, program, column_bytes * width, false, &program->logits, call) &&
+           reserve(gpu, program, maxima, false, &program->maxima, call) &&
+           reserve(gpu, program, maxima, true, &program->host_maxima, call);
 }
 
 static void write_step(const pi_graph *graph, const pi_step *step, const pi_vk_shape *shape, uint8_t *out) {
@@ -190,11 +207,15 @@ static bool run(pi_device *device, pi_program *base, const pi_step *step, pi_cal
     pi_vk_model *model = (pi_vk_model *)device;
     pi_vk_program *program = (pi_vk_program *)base;
     pi_vk_shape shape = shape_of(step);
+    const pi_stage *last = &base->plan->stages[step->end_stage - 1];
+    shape.sieved =
+        step->sieved && step->kept_count && pi_multiplies(last->op) && pi_vk_may_use(&model->gpu.traits, SHADER_sieve);
     if (!pi_vk_refuse_if_forked(call) || !reserve_step_buffers(model, program, &shape, call)) return false;
     if (step->seconds && !create_timestamps(&model->gpu, program, call)) return false;
     pi_vk_recording *recording = recording_for(model, program, &shape, call);
     if (!recording) return false;
     recording->last_used = ++program->runs;
+    base->block_maxima = shape.sieved ? (const float *)program->host_maxima.mapped : NULL;
     write_step(model->graph, step, &shape, program->host_step.mapped);
     for (int i = 0; i < recording->command_count && call->status == PI_OK && pi_keep_going(call, 0); i++)
         pi_vk_submit(&model->gpu, recording->commands[i], call);

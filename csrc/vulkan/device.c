@@ -21,6 +21,7 @@ static bool create_device(pi_vk_gpu *gpu, pi_call *call) {
                                             .bufferDeviceAddress = true,
                                             .shaderFloat16 = matrices,
                                             .vulkanMemoryModel = matrices};
+    VkPhysicalDeviceFeatures core = {.shaderInt64 = traits->has_wide_addresses};
     float priority = 1;
     VkDeviceQueueCreateInfo queue = {.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
                                      .queueFamilyIndex = traits->queue_family,
@@ -31,7 +32,8 @@ static bool create_device(pi_vk_gpu *gpu, pi_call *call) {
                                .pNext = &v12,
                                .queueCreateInfoCount = 1,
                                .pQueueCreateInfos = &queue,
-                               .ppEnabledExtensionNames = extensions};
+                               .ppEnabledExtensionNames = extensions,
+                               .pEnabledFeatures = &core};
     if (matrices) extensions[info.enabledExtensionCount++] = VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME;
     if (traits->is_portability_subset) extensions[info.enabledExtensionCount++] = "VK_KHR_portability_subset";
     VkDevice handle;

@@ -19,9 +19,12 @@ typedef struct {
     uint32_t queue_family;
     uint32_t subgroup;                     /* no subgroup is smaller */
     uint32_t matrix_m, matrix_n, matrix_k; /* in the matrix tier */
+    bool has_quartets;                     /* see QUARTETS in interface.h */
+    bool has_wide_addresses;               /* see common.glsl */
+    uint32_t cores; /* that each run workgroups by themselves; a guess if the driver does not say */
     size_t largest_allocation;
     unsigned avoided; /* a bit for each shader */
-    bool is_software, is_portability_subset, has_matrices, has_budget;
+    bool is_software, is_portability_subset, has_matrices, has_budget, counts_cores;
 } pi_vk_traits;
 
 #define SHADERS(X)                                                                                                     \
@@ -39,6 +42,7 @@ typedef struct {
 typedef struct {
     pi_vk_kernel kernel;
     VkPipeline handle;
+    VkResult result; /* of making it */
 } pi_vk_pipeline;
 
 typedef struct {
@@ -53,7 +57,8 @@ typedef struct {
     VkPipelineLayout layout;
     VkPipelineCache cache;
     pi_vk_pipeline *pipelines;
-    int pipeline_count, pipeline_capacity, pipelines_saved;
+    int pipeline_count, pipelines_wanted; /* those that are yet to be made come last */
+    int pipeline_capacity, pipelines_saved;
 } pi_vk_gpu;
 
 typedef struct {
@@ -80,13 +85,15 @@ bool pi_vk_wait(pi_vk_gpu *gpu, int left_running, pi_call *call); /* after a fai
 bool pi_vk_create_buffer(pi_vk_gpu *gpu, size_t size, bool on_host, pi_vk_buffer *buffer, pi_call *call);
 void pi_vk_destroy_buffer(pi_vk_gpu *gpu, pi_vk_buffer *buffer);
 
-/* pipelines.c. Pipelines are made on first use. */
+/* pipelines.c. Asking for a pipeline that is yet to be made gives none, and adds it to those that the second call makes
+ * together. That call forgets them if `call` has failed. */
 VkPipeline pi_vk_pipeline_for(pi_vk_gpu *gpu, const pi_vk_kernel *kernel, pi_call *call);
+bool pi_vk_make_pipelines(pi_vk_gpu *gpu, int threads, pi_call *call);
 void *pi_vk_save_pipelines(pi_vk_gpu *gpu, size_t *size);
 
 static inline bool pi_vk_may_use(const pi_vk_traits *traits, pi_vk_shader shader) {
-    pi_vulkan_tier needed = shader == SHADER_merge        ? PI_VULKAN_PORTABLE
-                            : shader == SHADER_matvec_dot ? PI_VULKAN_DOT
-                                                          : PI_VULKAN_MATRIX;
+    pi_vulkan_tier needed = shader == SHADER_merge || shader == SHADER_sieve ? PI_VULKAN_PORTABLE
+                            : shader == SHADER_matvec_dot                    ? PI_VULKAN_DOT
+                                                                             : PI_VULKAN_MATRIX;
     return traits->description.tier >= needed && !(traits->avoided >> shader & 1);
 }

@@ -16,7 +16,8 @@ typedef struct {
     int slab_count, slab_capacity;
     size_t *cache_offsets; /* for each node */
     size_t page_bytes[PI_PAGE_KINDS];
-    VkCommandBuffer clearing; /* of new pages */
+    pi_vk_buffer slice_sums;  /* see interface.h */
+    VkCommandBuffer clearing; /* of new buffers */
 } pi_vk_model;
 
 /* All that the commands of a step depend on. The rest reaches the shaders through memory. */
@@ -24,7 +25,7 @@ typedef struct {
     int rows, runs, kept, first_stage, end_stage;
     int longest; /* no sequence has more positions; rounded up, so that a recording serves many steps */
     int page_slots;
-    int timed;
+    int timed, sieved;
 } pi_vk_shape;
 
 typedef struct {
@@ -45,6 +46,7 @@ enum { OPERAND_ASIDE = 3, OPERAND_COUNT };
 typedef struct {
     pi_program base;
     pi_vk_buffer arenas[PI_ARENA_COUNT], operands[OPERAND_COUNT], partials, sorted, host_step, device_step;
+    pi_vk_buffer logits, maxima, host_maxima; /* of a sieved step; they grow with the rows */
     pi_vk_recording recordings[RECORDINGS];
     uint64_t runs;
     VkQueryPool timestamps; /* before the first stage and after each; made when first needed */
@@ -64,6 +66,9 @@ float pi_vk_pack_tile(const pi_tensor *tensor, pi_band band, uint8_t *tile);
 /* upload.c. The second gives the constant PIECE_BYTES for a kernel that reads the matrix. */
 bool pi_vk_upload_weights(pi_vk_model *model, pi_call *call);
 uint32_t pi_vk_piece_bytes(const pi_vk_model *model, const pi_tensor *matrix);
+
+/* record_linear.c: the room that a matrix stage needs for its operand, in steps of up to that many rows. */
+size_t pi_vk_operand_bytes(const pi_vk_traits *traits, const pi_stage *stage, int rows);
 
 /* record.c */
 bool pi_vk_record(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape *shape, pi_vk_recording *recording,

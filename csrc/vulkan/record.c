@@ -36,10 +36,16 @@ void pi_vk_dispatch(pi_vk_recorder *recorder, pi_vk_kernel kernel, const void *a
     pi_vk_barrier(recorder->commands, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT);
 }
 
+Address pi_vk_planned_value(const pi_vk_program *program, const pi_node *node) {
+    pi_place place = pi_place_of(program->base.plan, node);
+    return program->arenas[place.arena].address + place.offset * sizeof(float);
+}
+
 Address pi_vk_value(const pi_vk_recorder *recorder, const pi_node *node) {
     if (!node) return 0;
-    pi_place place = pi_place_of(recorder->program->base.plan, node);
-    return recorder->program->arenas[place.arena].address + place.offset * sizeof(float);
+    if (recorder->shape->sieved && node == pi_logits_node(recorder->model->graph))
+        return recorder->program->logits.address;
+    return pi_vk_planned_value(recorder->program, node);
 }
 
 Address pi_vk_weight(const pi_vk_recorder *recorder, const pi_tensor *tensor) {
@@ -113,8 +119,8 @@ static void write_timestamp(const pi_vk_recorder *recorder, int stage) {
                                 (uint32_t)stage);
 }
 
-bool pi_vk_record(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape *shape, pi_vk_recording *recording,
-                  pi_call *call) {
+static bool record_step(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape *shape,
+                        pi_vk_recording *recording, pi_call *call) {
     pi_vk_step_layout layout = pi_vk_lay_out_step(model->graph, shape);
     Address step = program->device_step.address;
     pi_vk_recorder recorder = {.model = model,
@@ -146,8 +152,17 @@ bool pi_vk_record(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape 
         write_timestamp(&recorder, s);
         record_stage(&recorder, &plan->stages[s]);
     }
+    if (shape->sieved) pi_vk_record_sieve(&recorder);
     write_timestamp(&recorder, shape->end_stage);
     pi_vk_barrier(recorder.commands, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
                   VK_PIPELINE_STAGE_HOST_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT);
     return end_commands(&recorder);
+}
+
+bool pi_vk_record(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape *shape, pi_vk_recording *recording,
+                  pi_call *call) {
+    bool recorded = record_step(model, program, shape, recording, call);
+    if (model->gpu.pipelines_wanted == model->gpu.pipeline_count) return recorded;
+    return pi_vk_make_pipelines(&model->gpu, model->threads, call) &&
+           record_step(model, program, shape, recording, call);
 }

@@ -3,12 +3,12 @@
 
 #define ATTEND_ENOUGH_WORKGROUPS 128 /* to keep a large GPU busy */
 #define ATTEND_MOST_HEADS 4          /* for a workgroup */
-#define ATTEND_ONE_HEAD_THREADS 512
-#define ATTEND_MANY_HEADS_THREADS 256
-#define ATTEND_LONGEST_UNSPLIT 512
+#define ATTEND_ONE_HEAD_TEAMS 32
+#define ATTEND_MANY_HEADS_THREADS 128
+#define ATTEND_LONGEST_UNSPLIT 256
+#define ATTEND_LEAST_SPAN 128
 #define ATTEND_MOST_SPANS 64
-#define MANY_LEAST_ROWS 16 /* of a sequence, on average, for the matrix units to take over */
-#define MANY_POSITIONS 32
+#define MANY_LEAST_ROWS 40 /* of a sequence, on average, for the matrix units to take over */
 #define MANY_SUBGROUPS 8
 
 /* Query heads of one KV head share its loads, but sharing leaves fewer workgroups, and takes registers. */
@@ -25,19 +25,21 @@ static uint32_t choose_threads(const pi_vk_recorder *recorder, const pi_vk_kerne
     const pi_vk_traits *traits = recorder->traits;
     uint32_t subgroup_bytes = kernel->BLOCK_HEADS * (kernel->HEAD_DIM + 2) * sizeof(float) + traits->subgroup * 12;
     uint32_t fitting = traits->limits.maxComputeSharedMemorySize / subgroup_bytes * traits->subgroup;
-    uint32_t wanted = PI_MIN(kernel->BLOCK_HEADS == 1 ? ATTEND_ONE_HEAD_THREADS : ATTEND_MANY_HEADS_THREADS,
-                             kernel->TEAM * PI_PAGE_TOKENS / kernel->DEPTH);
+    uint32_t wanted =
+        PI_MIN(kernel->BLOCK_HEADS == 1 ? ATTEND_ONE_HEAD_TEAMS * kernel->TEAM : ATTEND_MANY_HEADS_THREADS,
+               kernel->TEAM * ATTEND_LEAST_SPAN / kernel->DEPTH);
     return pi_vk_threads(recorder, PI_MAX(PI_MIN(wanted, fitting), traits->subgroup));
 }
 
 static void record_each_token(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk_kernel kernel,
                               struct AttentionArguments *arguments) {
     uint32_t rows = arguments->count, longest = (uint32_t)recorder->shape->longest;
-    if (kernel.WINDOW) longest = PI_MIN(longest, kernel.WINDOW + PI_PAGE_TOKENS); /* spans start a little before it */
+    if (kernel.WINDOW)
+        longest = PI_MIN(longest, kernel.WINDOW + ATTEND_LEAST_SPAN); /* spans start a little before it */
     bool splits = longest > ATTEND_LONGEST_UNSPLIT && rows * kernel.KV_HEADS < ATTEND_ENOUGH_WORKGROUPS &&
                   pi_vk_may_use(recorder->traits, SHADER_merge);
     uint32_t most_spans = splits ? PI_MIN(MAX_PARTIAL_ROWS / rows, ATTEND_MOST_SPANS) : 1;
-    arguments->span = PI_ROUND_UP(PI_CEIL_DIV(longest, most_spans), PI_PAGE_TOKENS);
+    arguments->span = PI_ROUND_UP(PI_CEIL_DIV(longest, most_spans), ATTEND_LEAST_SPAN);
     arguments->spans = PI_CEIL_DIV(longest, arguments->span);
     pi_vk_kernel merge = {
         .shader = SHADER_merge, .THREADS = kernel.THREADS, .HEAD_DIM = kernel.HEAD_DIM, .HEADS = kernel.HEADS};
@@ -56,32 +58,34 @@ static void record_each_token(pi_vk_recorder *recorder, const pi_stage *stage, p
                        (pi_vk_grid){PI_CEIL_DIV(kernel.HEADS * kernel.HEAD_DIM, merge.THREADS), rows, 1});
 }
 
-/* How many subgroups the kernel on the matrix units can have; 0 if it doesn't suit the device or the step. */
-static uint32_t subgroups_for_many(const pi_vk_recorder *recorder, uint32_t head_dim) {
+/* Makes `kernel` the one on the matrix units, unless that doesn't suit the device or the step. */
+static bool choose_many(const pi_vk_recorder *recorder, pi_vk_kernel *kernel) {
     const pi_vk_traits *traits = recorder->traits;
+    uint32_t m = traits->matrix_m, n = traits->matrix_n, head_dim = kernel->HEAD_DIM;
     if (!pi_vk_may_use(traits, SHADER_attend_many) || recorder->shape->rows < MANY_LEAST_ROWS * recorder->shape->runs)
-        return 0;
-    if (head_dim % MANY_POSITIONS || traits->subgroup < traits->matrix_m || traits->subgroup > 4 * traits->matrix_m)
-        return 0;
-    if (head_dim > 16 * traits->matrix_n) return 0; /* a subgroup's sums would not fit in its registers */
-    for (uint32_t subgroups = MANY_SUBGROUPS; subgroups * traits->subgroup >= MANY_POSITIONS; subgroups /= 2) {
-        uint32_t queries = subgroups * traits->matrix_m, head_bytes = 2 * head_dim + 16;
+        return false;
+    if (head_dim % 32 || traits->matrix_k != n || m * n > 8 * traits->subgroup || m * kernel->TEAM < traits->subgroup)
+        return false;
+    if (head_dim > 16 * n) return false; /* a subgroup's sums would not fit in its registers */
+    for (uint32_t subgroups = MANY_SUBGROUPS; subgroups >= 4; subgroups /= 2) {
+        uint32_t queries = subgroups * m, threads = subgroups * traits->subgroup, depth = subgroups * n / 2;
+        uint32_t patches = traits->has_quartets ? 0 : 144 * queries;
         uint32_t bytes =
-            PI_MAX(2 * MANY_POSITIONS * head_bytes + queries * (4 * MANY_POSITIONS + 16), queries * head_bytes);
-        if (bytes + 4 * queries + 16 * MANY_POSITIONS <= traits->limits.maxComputeSharedMemorySize) return subgroups;
+            PI_MAX(2 * depth, queries) * (2 * head_dim + 16) + patches + 4 * (m * n + queries) + 16 * depth;
+        if (bytes > traits->limits.maxComputeSharedMemorySize || pi_vk_threads(recorder, threads) < threads) continue;
+        kernel->shader = SHADER_attend_many;
+        kernel->THREADS = threads;
+        kernel->DEPTH = depth;
+        pi_vk_use_matrices(recorder, kernel);
+        return true;
     }
-    return 0;
+    return false;
 }
 
-static void record_many(pi_vk_recorder *recorder, uint32_t subgroups, pi_vk_kernel kernel,
-                        struct AttentionArguments *arguments) {
-    kernel.shader = SHADER_attend_many;
-    kernel.THREADS = subgroups * recorder->traits->subgroup;
-    kernel.DEPTH = MANY_POSITIONS;
-    pi_vk_use_matrices(recorder, &kernel);
+static void record_many(pi_vk_recorder *recorder, pi_vk_kernel kernel, struct AttentionArguments *arguments) {
     uint32_t runs = (uint32_t)recorder->shape->runs,
              most_queries = (arguments->count - runs + 1) * kernel.HEADS / kernel.KV_HEADS;
-    arguments->spans = PI_CEIL_DIV(most_queries, subgroups * kernel.MATRIX_M);
+    arguments->spans = PI_CEIL_DIV(most_queries, kernel.THREADS / recorder->traits->subgroup * kernel.MATRIX_M);
     pi_vk_dispatch(recorder, kernel, arguments, sizeof *arguments,
                    (pi_vk_grid){kernel.KV_HEADS, arguments->spans, runs});
 }
@@ -122,9 +126,8 @@ void pi_vk_record_attention(pi_vk_recorder *recorder, const pi_stage *stage, uin
         pi_vk_dispatch(recorder, kernel, &arguments, sizeof arguments,
                        (pi_vk_grid){PI_CEIL_DIV(rows * kernel.KV_HEADS * kernel.TEAM, kernel.THREADS), 1, 1});
     kernel.WRITES_CACHE = keeps && alone;
-    uint32_t subgroups = subgroups_for_many(recorder, kernel.HEAD_DIM);
-    if (subgroups)
-        record_many(recorder, subgroups, kernel, &arguments);
+    if (choose_many(recorder, &kernel))
+        record_many(recorder, kernel, &arguments);
     else
         record_each_token(recorder, stage, kernel, &arguments);
 }

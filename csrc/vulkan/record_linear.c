@@ -2,32 +2,31 @@
 #include "recorder.h"
 
 #define MATVEC_MOST_ROWS 4 /* beyond which the matrix units take over */
-#define MATVEC_MOST_EXPERT_ROWS 16
+#define MATVEC_MOST_EXPERT_ROWS 12
 #define MATVEC_TOKENS 4 /* the most for a workgroup */
 #define MATVEC_FEW_TILES 256
 #define MATVEC_FEW_THREADS 512 /* with few tiles, each needs many threads to keep the memory busy */
 #define MATVEC_MANY_THREADS 256
-#define MATMUL_FEW_ROWS 96 /* up to which a workgroup splits the columns rather than the rows */
-#define MATMUL_ROWS 128
-#define MATMUL_TOKENS 128
-#define MATMUL_PART_TOKENS 64
-#define MATMUL_ENOUGH_WORKGROUPS 80 /* with fewer, smaller ones do better */
-#define MATMUL_STEPS 4              /* matrix products along the columns, between two barriers */
-#define LOOK_AHEAD 6                /* stages within which a value's operand is written in advance */
-
-static bool suits_few(const pi_vk_traits *traits, const pi_stage *stage, uint32_t rows) {
-    bool has_own_rows = traits->subgroup >= traits->matrix_n && traits->subgroup <= TILE_ROWS;
-    bool is_uniform = !pi_has_tail(stage, PI_OP_GLU) || /* or barriers would diverge */
-                      stage->segments[0]->weight->format->family == stage->segments[1]->weight->format->family;
-    return stage->op == PI_OP_LINEAR && rows <= MATMUL_FEW_ROWS && has_own_rows && is_uniform;
-}
+#define MATMUL_SUBGROUPS 4
+#define MATMUL_LEAST_TOKENS 16
+#define MATMUL_MOST_TOKENS 64
+#define MATMUL_STAGED_HALVES 4096
+#define SLICE_LEAST_UNITS 2
+#define MOST_SLICES 16
+#define LOOK_AHEAD 6 /* stages within which a value's operand is written in advance */
 
 /* SHADER_matvec stands for either mat-vec. */
 static pi_vk_shader choose_shader(const pi_vk_recorder *recorder, const pi_stage *stage) {
     uint32_t rows = pi_vk_rows_of(recorder, stage);
     if (rows <= (stage->op == PI_OP_EXPERTS ? MATVEC_MOST_EXPERT_ROWS : MATVEC_MOST_ROWS)) return SHADER_matvec;
-    pi_vk_shader fastest = suits_few(recorder->traits, stage, rows) ? SHADER_matmul_few : SHADER_matmul;
-    return pi_vk_may_use(recorder->traits, fastest) ? fastest : SHADER_matvec;
+    return pi_vk_may_use(recorder->traits, SHADER_matmul) ? SHADER_matmul : SHADER_matvec;
+}
+
+size_t pi_vk_operand_bytes(const pi_vk_traits *traits, const pi_stage *stage, int rows) {
+    size_t groups = (size_t)PI_ROUND_UP(stage->node->weight->columns, PI_GROUP * UNIT_GROUPS) / PI_GROUP;
+    size_t inputs = (size_t)PI_ROUND_UP(rows, MATMUL_MOST_TOKENS) * pi_slots(stage) / pi_slots_sharing(stage);
+    /* The mat-vec's form is the larger, but beside matrix units it has few rows. */
+    return FACTOR_BYTES + inputs * groups * (pi_vk_may_use(traits, SHADER_matmul) ? PI_GROUP * 2 : OPERAND_GROUP_BYTES);
 }
 
 static uint32_t norm_kind(const pi_node *norm) { return !norm ? 0 : norm->weight ? NORM_WITH_GAINS : NORM_PLAIN; }
@@ -125,7 +124,8 @@ static void record_matvec(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk
     arguments->operand = recorder->program->operands[buffer].address;
     if (pi_vk_may_use(recorder->traits, SHADER_matvec_dot)) kernel.shader = SHADER_matvec_dot;
     for (kernel.TOKENS = 1; !kernel.EXPERTS && kernel.TOKENS < PI_MIN(slots, MATVEC_TOKENS);) kernel.TOKENS *= 2;
-    uint32_t wanted = tiles * kernel.SLOTS <= MATVEC_FEW_TILES ? MATVEC_FEW_THREADS : MATVEC_MANY_THREADS;
+    uint32_t wanted =
+        tiles * kernel.SLOTS <= MATVEC_FEW_TILES || kernel.TOKENS > 1 ? MATVEC_FEW_THREADS : MATVEC_MANY_THREADS;
     bool of_floats = operand_of(stage).forms == OPERAND_FLOATS; /* a thread then has fewer bytes on their way */
     if (of_floats && slots == 1 && tiles <= MATVEC_FEW_TILES / 2) wanted *= 2;
     uint32_t fitting = recorder->traits->limits.maxComputeSharedMemorySize / 8 / kernel.TOKENS;
@@ -140,7 +140,9 @@ static void record_matvec(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk
 static void record_halves(pi_vk_recorder *recorder, const pi_stage *stage, const pi_vk_kernel *product,
                           const struct LinearArguments *arguments) {
     pi_vk_kernel kernel = {.shader = SHADER_halves,
-                           .THREADS = pi_vk_threads(recorder, product->COLUMNS > 1024 ? 512 : 128),
+                           .THREADS = pi_vk_threads(recorder, product->COLUMNS > 4096   ? 512
+                                                              : product->COLUMNS > 2048 ? 256
+                                                                                        : 128),
                            .COLUMNS = product->COLUMNS,
                            .NORM = product->NORM,
                            .EPSILON_BITS = product->EPSILON_BITS};
@@ -167,41 +169,37 @@ static uint32_t record_sort(pi_vk_recorder *recorder, const pi_stage *stage, con
     return shares;
 }
 
-static void record_few(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk_kernel kernel,
-                       const struct LinearArguments *arguments) {
-    uint32_t tiles = count_blocks(stage, TILE_ROWS), fitting = recorder->traits->limits.maxComputeSharedMemorySize / 81;
-    kernel.TOKENS = kernel.MATRIX_M * (arguments->count > kernel.MATRIX_M ? 2 : 1);
-    kernel.THREADS =
-        pi_vk_threads(recorder, PI_MIN(tiles <= MATVEC_FEW_TILES ? MATVEC_FEW_THREADS : MATVEC_MANY_THREADS, fitting));
-    pi_vk_dispatch(recorder, kernel, arguments, sizeof *arguments,
-                   (pi_vk_grid){PI_CEIL_DIV(arguments->count, kernel.TOKENS), tiles, 1});
+/* Enough slices to give each core a few workgroups: the more, the fewer tokens they have. */
+static uint32_t count_slices(const pi_vk_recorder *recorder, const pi_vk_kernel *kernel, uint32_t blocks) {
+    const pi_vk_traits *traits = recorder->traits;
+    size_t block_bytes = sizeof(float) * kernel->TOKENS * MATMUL_SUBGROUPS * kernel->PART_ROWS;
+    uint32_t fitting = (uint32_t)((recorder->model->slice_sums.size - SLICE_SUMS_AT) / block_bytes);
+    uint32_t wanted = traits->cores * (kernel->TOKENS == MATMUL_LEAST_TOKENS ? 4 : 2);
+    uint32_t slices = PI_MIN(PI_MIN(wanted, fitting), SLICE_SUMS_AT / sizeof(uint32_t)) / blocks;
+    slices = PI_MIN(slices, kernel->COLUMNS / (SLICE_LEAST_UNITS * UNIT_GROUPS * PI_GROUP));
+    return PI_MAX(PI_MIN(slices, PI_MIN(traits->limits.maxComputeWorkGroupCount[2], MOST_SLICES)), 1);
 }
 
 static void record_matmul(pi_vk_recorder *recorder, const pi_stage *stage, pi_vk_kernel kernel,
                           struct LinearArguments *arguments) {
-    const pi_vk_traits *traits = recorder->traits;
     pi_vk_use_matrices(recorder, &kernel);
     arguments->operand = recorder->program->operands[claim_buffer(recorder, stage, (pi_vk_operand){0})].address;
     record_halves(recorder, stage, &kernel, arguments);
-    if (kernel.shader == SHADER_matmul_few) {
-        record_few(recorder, stage, kernel, arguments);
-        return;
-    }
-    arguments->next.operand = recorder->program->sorted.address;
-    uint32_t gated = kernel.TAIL == PI_OP_GLU ? 2 : 1;
-    bool tall = arguments->count / PI_MAX(kernel.EXPERTS, 1) > 64 && traits->limits.maxComputeSharedMemorySize >= 49152;
-    bool large = tall && count_blocks(stage, MATMUL_ROWS / gated) * PI_CEIL_DIV(arguments->count, MATMUL_TOKENS) >=
-                             MATMUL_ENOUGH_WORKGROUPS;
-    kernel.BLOCK_ROWS = tall ? MATMUL_ROWS : 64;
-    kernel.TOKENS = large ? MATMUL_TOKENS : 64;
-    kernel.DEPTH = MATMUL_STEPS * traits->matrix_k;
-    kernel.PART_ROWS = 64;
-    kernel.PART_TOKENS = large ? MATMUL_PART_TOKENS : traits->matrix_m;
-    kernel.THREADS = kernel.BLOCK_ROWS / kernel.PART_ROWS * (kernel.TOKENS / kernel.PART_TOKENS) * traits->subgroup;
-    uint32_t shares = kernel.EXPERTS ? record_sort(recorder, stage, &kernel, arguments)
-                                     : PI_CEIL_DIV(arguments->count, kernel.TOKENS);
-    uint32_t blocks = count_blocks(stage, kernel.BLOCK_ROWS / gated);
-    pi_vk_dispatch(recorder, kernel, arguments, sizeof *arguments, (pi_vk_grid){shares, blocks, 1});
+    arguments->next = (NextOperand){recorder->program->sorted.address, recorder->model->slice_sums.address};
+    uint32_t tokens =
+        PI_MIN(arguments->count / PI_MAX(kernel.EXPERTS, 1), PI_MIN(4 * kernel.MATRIX_M, MATMUL_MOST_TOKENS));
+    for (kernel.TOKENS = MATMUL_LEAST_TOKENS; kernel.TOKENS < tokens;) kernel.TOKENS *= 2;
+    kernel.PART_ROWS = PI_MAX(2 * kernel.MATRIX_N, recorder->traits->subgroup / 2);
+    kernel.DEPTH = PI_MIN(MATMUL_STAGED_HALVES / kernel.TOKENS, UNIT_GROUPS * PI_GROUP);
+    kernel.THREADS = MATMUL_SUBGROUPS * recorder->traits->subgroup;
+    pi_vk_grid grid = {PI_CEIL_DIV(arguments->count, kernel.TOKENS),
+                       count_blocks(stage, MATMUL_SUBGROUPS * kernel.PART_ROWS / (kernel.TAIL == PI_OP_GLU ? 2 : 1)),
+                       1};
+    if (kernel.EXPERTS)
+        grid.x = record_sort(recorder, stage, &kernel, arguments);
+    else
+        grid.z = count_slices(recorder, &kernel, grid.x * grid.y);
+    pi_vk_dispatch(recorder, kernel, arguments, sizeof *arguments, grid);
 }
 
 void pi_vk_record_linear(pi_vk_recorder *recorder, const pi_stage *stage, uint32_t rows) {

@@ -3,6 +3,7 @@
 
 #define ROW_THREADS 256
 #define DELTA_THREADS 128
+#define SIEVE_LOGITS 16 /* that a thread may send */
 
 static uint32_t width_of(const pi_node *node) { return node ? (uint32_t)node->width : 0; }
 
@@ -77,4 +78,22 @@ void pi_vk_record_recurrent(pi_vk_recorder *recorder, const pi_stage *stage) {
     for (int i = 0; i < PI_MAX_INPUTS; i++) arguments.inputs[i] = pi_vk_value(recorder, stage->inputs[i]);
     pi_vk_grid grid = {PI_CEIL_DIV(kernel.COLUMNS * kernel.TEAM, kernel.THREADS), (uint32_t)recorder->shape->runs, 1};
     pi_vk_dispatch(recorder, kernel, &arguments, sizeof arguments, grid);
+}
+
+void pi_vk_record_sieve(pi_vk_recorder *recorder) {
+    const pi_vk_program *program = recorder->program;
+    const pi_node *logits = pi_logits_node(recorder->model->graph);
+    pi_vk_kernel kernel = {.shader = SHADER_sieve,
+                           .THREADS = pi_vk_threads(recorder, ROW_THREADS),
+                           .COLUMNS = width_of(logits),
+                           .DEPTH = SIEVE_LOGITS};
+    struct RowArguments arguments = {.inputs = {program->logits.address, program->maxima.address},
+                                     .result = pi_vk_planned_value(program, logits),
+                                     .weight = program->host_maxima.address};
+    for (int pass = 0; pass < 2; pass++) {
+        kernel.PARTIAL = pass == 0;
+        uint32_t each = kernel.THREADS * (kernel.PARTIAL ? PI_SIEVE_BLOCK : SIEVE_LOGITS);
+        pi_vk_dispatch(recorder, kernel, &arguments, sizeof arguments,
+                       (pi_vk_grid){PI_CEIL_DIV(kernel.COLUMNS, each), (uint32_t)recorder->shape->kept, 1});
+    }
 }

@@ -30,6 +30,8 @@ typedef struct {
 
 void pi_vk_dispatch(pi_vk_recorder *recorder, pi_vk_kernel kernel, const void *arguments, size_t size, pi_vk_grid grid);
 
+Address pi_vk_planned_value(const pi_vk_program *program, const pi_node *node);
+/* The same, except that logits which are to be sieved stay on the device. */
 Address pi_vk_value(const pi_vk_recorder *recorder, const pi_node *node);
 Address pi_vk_weight(const pi_vk_recorder *recorder, const pi_tensor *tensor);
 
@@ -44,6 +46,7 @@ uint32_t pi_vk_threads(const pi_vk_recorder *recorder, uint32_t wanted);
 
 void pi_vk_record_rows(pi_vk_recorder *recorder, const pi_stage *stage, uint32_t rows);
 void pi_vk_record_recurrent(pi_vk_recorder *recorder, const pi_stage *stage);
+void pi_vk_record_sieve(pi_vk_recorder *recorder);
 void pi_vk_record_linear(pi_vk_recorder *recorder, const pi_stage *stage, uint32_t rows);
 void pi_vk_record_attention(pi_vk_recorder *recorder, const pi_stage *stage, uint32_t rows);
 
@@ -60,4 +63,5 @@ static inline void pi_vk_use_matrices(const pi_vk_recorder *recorder, pi_vk_kern
     kernel->MATRIX_M = recorder->traits->matrix_m;
     kernel->MATRIX_N = recorder->traits->matrix_n;
     kernel->MATRIX_K = recorder->traits->matrix_k;
+    kernel->QUARTETS = recorder->traits->has_quartets;
 }

@@ -42,6 +42,24 @@ static float pack_float_row(const pi_tensor *tensor, const uint8_t *source, size
     return largest_float(tensor->format->family, source, tensor->columns);
 }
 
+static inline __attribute__((always_inline)) void pack_bits(const uint8_t *codes, int bits, uint32_t words[8]) {
+    uint32_t quads[8];
+    memcpy(quads, codes, sizeof quads);
+    memset(words, 0, sizeof quads);
+    PI_PACK_QUADS(quads, bits, words)
+}
+
+static void pack_group(const uint8_t *codes, int bits, uint32_t words[8]) {
+    switch (bits) { /* so that each width is compiled with constant shifts */
+    case 2: pack_bits(codes, 2, words); break;
+    case 3: pack_bits(codes, 3, words); break;
+    case 4: pack_bits(codes, 4, words); break;
+    case 5: pack_bits(codes, 5, words); break;
+    case 6: pack_bits(codes, 6, words); break;
+    default: pack_bits(codes, 8, words);
+    }
+}
+
 /* Puts the `count` words of a unit's group `g` into a plane of vectors. */
 static void put_words(const uint32_t *words, size_t count, size_t g, uint32_t *plane) {
     uint32_t *at = plane + g * count / 4 * (4 * TILE_ROWS) + g * count % 4;
@@ -77,7 +95,7 @@ static float pack_code_row(const pi_tensor *tensor, const uint8_t *source, size_
         for (size_t i = 0; i < block_groups; i++) {
             size_t unit = (b * block_groups + i) / UNIT_GROUPS, g = (b * block_groups + i) % UNIT_GROUPS;
             uint32_t words[16], *codes = (uint32_t *)tile + unit * unit_words + row * 4;
-            pi_pack_group(block.codes + i * PI_GROUP, bits, words);
+            pack_group(block.codes + i * PI_GROUP, bits, words);
             put_words(words, low, g, codes);
             put_words(words + low, (size_t)bits - low, g, codes + low * 4 * TILE_ROWS);
             uint8_t own[4] = {0};

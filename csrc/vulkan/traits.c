@@ -6,12 +6,14 @@
 
 #define MAX_QUEUE_FAMILIES 16
 #define MAX_MATRIX_SHAPES 128
+#define USUAL_CORES 32
 
 typedef struct {
     VkPhysicalDeviceProperties2 core;
     VkPhysicalDeviceVulkan11Properties v11;
     VkPhysicalDeviceVulkan12Properties v12;
     VkPhysicalDeviceVulkan13Properties v13;
+    VkPhysicalDeviceShaderSMBuiltinsPropertiesNV cores;
 } properties;
 
 typedef struct {
@@ -43,6 +45,8 @@ static bool find_matrix_shape(pi_vk_traits *traits) {
         bool floats_out = shape->CType == VK_COMPONENT_TYPE_FLOAT32_KHR && shape->ResultType == shape->CType;
         if (!halves_in || !floats_out || shape->scope != VK_SCOPE_SUBGROUP_KHR) continue;
         if (!is_tile_side(shape->MSize) || !is_tile_side(shape->NSize) || !is_tile_side(shape->KSize)) continue;
+        if (shape->NSize > traits->subgroup || shape->MSize * shape->NSize < 4 * traits->subgroup)
+            continue; /* too much, or too little, for each thread */
         if (shape->MSize * shape->NSize * shape->KSize <= traits->matrix_m * traits->matrix_n * traits->matrix_k)
             continue;
         traits->matrix_m = shape->MSize;
@@ -59,6 +63,7 @@ static bool read_extensions(pi_vk_traits *traits, pi_call *call) {
     bool listed = all && VK_TRY(call, EnumerateDeviceExtensionProperties, traits->physical, NULL, &count, all);
     traits->has_budget = listed && pi_vk_has_extension(all, count, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
     traits->has_matrices = listed && pi_vk_has_extension(all, count, VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME);
+    traits->counts_cores = listed && pi_vk_has_extension(all, count, VK_NV_SHADER_SM_BUILTINS_EXTENSION_NAME);
     traits->is_portability_subset = listed && pi_vk_has_extension(all, count, "VK_KHR_portability_subset");
     free(all);
     return listed;
@@ -72,7 +77,10 @@ static const char *read_abilities(pi_vk_traits *traits, uint32_t version) {
         .core = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &has.v11},
         .v11 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES, .pNext = &has.v12},
         .v12 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES, .pNext = modern ? &has.v13 : NULL},
-        .v13 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES}};
+        .v13 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES,
+                .pNext = traits->counts_cores ? &has.cores : NULL},
+        .cores = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_SM_BUILTINS_PROPERTIES_NV,
+                  .shaderSMCount = USUAL_CORES}};
     features can = {
         .core = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, .pNext = &can.v12},
         .v12 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES, .pNext = modern ? &can.v13 : NULL},
@@ -84,6 +92,7 @@ static const char *read_abilities(pi_vk_traits *traits, uint32_t version) {
 
     VkSubgroupFeatureFlags operations = VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
     traits->subgroup = modern ? has.v13.minSubgroupSize : has.v11.subgroupSize;
+    traits->cores = has.cores.shaderSMCount;
     traits->largest_allocation = has.v11.maxMemoryAllocationSize;
     const VkPhysicalDeviceProperties *basics = &has.core.properties;
     snprintf(traits->description.driver, sizeof traits->description.driver,
@@ -93,10 +102,9 @@ static const char *read_abilities(pi_vk_traits *traits, uint32_t version) {
     if (!can.v12.bufferDeviceAddress) return "buffer device addresses";
     if ((has.v11.subgroupSupportedOperations & operations) != operations || traits->subgroup < 4)
         return "subgroups of at least 4, with arithmetic and shuffles";
-    /* With LP_NATIVE_VECTOR_WIDTH=512, it aborts on any address that differs between threads. */
-    if (has.v12.driverID == VK_DRIVER_ID_MESA_LLVMPIPE && traits->subgroup > 8 &&
-        basics->driverVersion >= VK_MAKE_API_VERSION(0, 26, 0, 0))
-        return "a compiler that survives subgroups of 16; set LP_NATIVE_VECTOR_WIDTH=256";
+    /* With subgroups of 16, lavapipe 26 overruns its stack when it joins two words into an address. */
+    traits->has_wide_addresses =
+        has.v12.driverID == VK_DRIVER_ID_MESA_LLVMPIPE && traits->subgroup > 8 && can.core.features.shaderInt64;
 
     if (!can.v13.shaderIntegerDotProduct) return NULL;
     traits->description.tier = PI_VULKAN_DOT;
@@ -107,6 +115,8 @@ static const char *read_abilities(pi_vk_traits *traits, uint32_t version) {
     if (can.matrix.cooperativeMatrix && can.v12.shaderFloat16 && can.v12.vulkanMemoryModel && sized_subgroups &&
         traits->limits.maxComputeSharedMemorySize >= 32768 && find_matrix_shape(traits))
         traits->description.tier = PI_VULKAN_MATRIX;
+    traits->has_quartets = has.v12.driverID == VK_DRIVER_ID_NVIDIA_PROPRIETARY && traits->subgroup == 32 &&
+                           traits->matrix_m * traits->matrix_n * traits->matrix_k == 16 * 16 * 16;
     return NULL;
 }
 

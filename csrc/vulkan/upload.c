@@ -12,7 +12,8 @@
 #define STAGING_BYTES ((size_t)32 << 20)
 #define ALIGNMENT 256
 
-typedef enum { UNUSED, AS_VECTOR, AS_TILES } layout;
+/* A table that is only looked up in stays in the host's memory, since a step reads just a row of it for each token. */
+typedef enum { UNUSED, AS_VECTOR, AS_HOST_TILES, AS_TILES } layout;
 
 typedef struct {
     pi_vk_model *model;
@@ -64,12 +65,12 @@ uint32_t pi_vk_piece_bytes(const pi_vk_model *model, const pi_tensor *matrix) {
 
 static int piece_count(const uploader *up, int t) {
     const pi_tensor *tensor = &up->model->graph->tensors[t];
-    return up->layouts[t] == AS_TILES ? PI_CEIL_DIV(tile_count(tensor), tiles_in_piece(up->model, tensor))
-                                      : up->layouts[t] == AS_VECTOR;
+    return up->layouts[t] >= AS_HOST_TILES ? PI_CEIL_DIV(tile_count(tensor), tiles_in_piece(up->model, tensor))
+                                           : up->layouts[t] == AS_VECTOR;
 }
 
 static size_t header_bytes(const uploader *up, int t) {
-    return up->layouts[t] == AS_TILES ? PI_ROUND_UP((size_t)PIECE_BEFORE(piece_count(up, t) - 1), ALIGNMENT) : 0;
+    return up->layouts[t] >= AS_HOST_TILES ? PI_ROUND_UP((size_t)PIECE_BEFORE(piece_count(up, t) - 1), ALIGNMENT) : 0;
 }
 
 static pi_range tiles_of_piece(const uploader *up, const pi_tensor *tensor, int piece) {
@@ -127,9 +128,11 @@ static bool stage_tiles(uploader *up, packing *job, pi_range tiles, place to, pi
 /* The size of a slab that holds this piece, and as many whole pieces after it as fit. */
 static size_t slab_bytes(const uploader *up, int t, int piece) {
     size_t size = 0, most = PI_MIN(SLAB_BYTES, most_piece_bytes(up->model));
+    bool on_host = up->layouts[t] == AS_HOST_TILES;
     for (; t < up->model->graph->tensor_count; t++, piece = 0) {
         for (; piece < piece_count(up, t); piece++) {
-            if (size && size + piece_bytes(up, t, piece) > most) return size;
+            if (size && (size + piece_bytes(up, t, piece) > most || on_host != (up->layouts[t] == AS_HOST_TILES)))
+                return size;
             size += piece_bytes(up, t, piece);
         }
     }
@@ -145,7 +148,8 @@ static bool place_piece(uploader *up, int t, int piece, place *found, pi_call *c
                         call))
             return false;
         pi_vk_buffer *slab = &model->slabs[model->slab_count++];
-        if (!pi_vk_create_buffer(&model->gpu, slab_bytes(up, t, piece), false, slab, call)) return false;
+        if (!pi_vk_create_buffer(&model->gpu, slab_bytes(up, t, piece), up->layouts[t] == AS_HOST_TILES, slab, call))
+            return false;
     }
     *found = (place){model->slab_count - 1, up->slab_used + (piece ? 0 : header_bytes(up, t))};
     up->slab_used += piece_bytes(up, t, piece);
@@ -180,14 +184,16 @@ static bool upload_all(uploader *up, pi_call *call) {
     for (const pi_node *node = graph->nodes; node < graph->nodes + graph->node_count; node++) {
         if (node->part != up->model->base.part) continue;
         if (node->bias) up->layouts[node->bias - graph->tensors] = AS_VECTOR;
-        if (node->weight && node->op != PI_OP_ROPE)
-            up->layouts[node->weight - graph->tensors] =
-                pi_multiplies(node->op) || node->op == PI_OP_EMBED ? AS_TILES : AS_VECTOR;
+        if (!node->weight || node->op == PI_OP_ROPE) continue;
+        layout *chosen = &up->layouts[node->weight - graph->tensors];
+        *chosen = PI_MAX(*chosen, pi_multiplies(node->op)   ? AS_TILES
+                                  : node->op == PI_OP_EMBED ? AS_HOST_TILES
+                                                            : AS_VECTOR);
     }
     size_t largest_item = ALIGNMENT;
     for (int t = 0; t < graph->tensor_count; t++) {
         for (int piece = 0; piece < piece_count(up, t); piece++) up->total += piece_bytes(up, t, piece);
-        if (up->layouts[t] == AS_TILES) largest_item = PI_MAX(largest_item, pi_vk_tile_bytes(&graph->tensors[t]));
+        if (up->layouts[t] >= AS_HOST_TILES) largest_item = PI_MAX(largest_item, pi_vk_tile_bytes(&graph->tensors[t]));
         if (up->layouts[t] == AS_VECTOR) largest_item = PI_MAX(largest_item, pi_row_bytes(&graph->tensors[t]));
     }
     if (largest_item > most_piece_bytes(up->model))

@@ -22,7 +22,7 @@ typedef struct {
 int pi_vulkan_describe(bool validate, pi_vulkan_description devices[PI_VULKAN_MAX_DEVICES], pi_call *call);
 
 /* The shaders that another can stand in for. Those left make the portable tier. */
-#define PI_VULKAN_FAST_SHADERS(X) X(matvec_dot) X(matmul) X(matmul_few) X(attend_many) X(merge)
+#define PI_VULKAN_FAST_SHADERS(X) X(matvec_dot) X(matmul) X(attend_many) X(merge) X(sieve)
 
 typedef struct {
     int index; /* a place in that list */

@@ -115,11 +115,13 @@ def _feed_forward(types: Sequence[str], activation: str) -> Graph:
 def _matrix_cases() -> Iterator[Case]:
     for type in TYPES:
         yield _op(type, FLOAT32_ERROR, "embed", lambda type=type: [random_matrix(type, 45, 512)], weight_type=type)  # type: ignore[misc]
-        yield _linear("few", type, (1, 3, 64))
-        yield _linear("many", type, (150,))
+        yield _linear("few-and-many", type, (1, 3, 150))
     for type in ("F16", "Q4_K"):
         yield _linear("every-batch", type, BATCHES)
         yield from (_linear(f"size-{size:g}", type, (1, 70), size, bias=0) for size in (1e-20, 1e7, 1e20))
+    for type in ("F16", "Q4_K"):  # a GPU cuts such rows into slices
+        arrays = lambda type=type: [normal(120, 4352), random_matrix(type, ROWS, 4352)]  # noqa: E731
+        yield _op(f"{type}-long-rows", _limit_for(type), "linear", arrays, (1, 9, 20, 90), weight_type=type)
     for size in (1e-12, 1e12):
         yield _op(f"weights-of-{size:g}", HALF_ERROR, "linear", _normals((64, 173), (ROWS, 173), gains=(1, size)))
     yield from (_experts(type, rows) for type in ("F16", "MXFP4") for rows in (1, 3))

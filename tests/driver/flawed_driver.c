@@ -11,14 +11,16 @@
 #define SPIRV_HEADER_WORDS 5
 #define SPIRV_ADD 129
 #define SPIRV_MULTIPLY 133
+#define SPIRV_LESS 184
+#define SPIRV_AT_LEAST 190
 
 /* The tests read and write these through ctypes. Zero leaves things as they are. */
 struct {
     int64_t shared_memory, alignment, binding_range, workgroups, allocation, memory;
     int64_t looks_discrete, is_portability_subset, subset_enabled;
     int64_t wrong_shaders[8], refuses_them; /* by the size of their SPIR-V */
-    int64_t failing_call, failure, calls;
-    int64_t alive, pipelines, submissions, cache_bytes_given;
+    _Atomic int64_t failing_call, failure, calls;
+    _Atomic int64_t alive, pipelines, submissions, cache_bytes_given;
 } knobs;
 
 // clang-format off
@@ -36,7 +38,7 @@ struct {
 CHANGED(DECLARE)
 OBJECTS(DECLARE_PAIR)
 static const char subset[] = "VK_KHR_portability_subset";
-static bool refuses_pipeline;
+static _Thread_local bool refuses_pipeline;
 
 // NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): the test itself names the driver
 static void *real_symbol(const char *name) { return dlsym(dlopen(getenv("REAL_DRIVER"), RTLD_NOW), name); }
@@ -171,17 +173,19 @@ static VkResult WaitForFences(VkDevice device, uint32_t count, const VkFence *fe
     return UNLESS_FAILING(real_WaitForFences(device, count, fences, all, timeout));
 }
 
-/* A wrong shader adds wherever it should multiply. */
+/* A wrong shader adds wherever it should multiply, and asks "less" for "at least". */
 static const void *spoil_shader(const VkShaderModuleCreateInfo *info) {
-    static uint32_t words[1 << 18];
-    static VkShaderModuleCreateInfo spoiled;
+    static _Thread_local uint32_t words[1 << 16];
+    static _Thread_local VkShaderModuleCreateInfo spoiled;
     bool is_wrong = false;
     for (int i = 0; i < 8; i++) is_wrong |= knobs.wrong_shaders[i] == (int64_t)info->codeSize;
     refuses_pipeline = is_wrong && knobs.refuses_them;
     if (!is_wrong) return info;
     memcpy(words, info->pCode, info->codeSize);
-    for (size_t at = SPIRV_HEADER_WORDS; at < info->codeSize / 4; at += words[at] >> 16)
+    for (size_t at = SPIRV_HEADER_WORDS; at < info->codeSize / 4; at += words[at] >> 16) {
         if ((words[at] & 0xFFFF) == SPIRV_MULTIPLY) words[at] -= SPIRV_MULTIPLY - SPIRV_ADD;
+        if ((words[at] & 0xFFFF) == SPIRV_AT_LEAST) words[at] -= SPIRV_AT_LEAST - SPIRV_LESS;
+    }
     spoiled = *info;
     spoiled.pCode = words;
     return &spoiled;
