@@ -33,3 +33,12 @@ def common_prefix(first: Ids, second: Ids) -> int:
     """Its length."""
     length = min(len(first), len(second))
     return int(np.append(first[:length] != second[:length], True).argmax())
+
+
+def log_probabilities(logits: Floats, tokens: Ids) -> NDArray[np.float64]:
+    """Of one token for each row of logits."""
+    results = np.empty(len(tokens))
+    for index, (row, token) in enumerate(zip(logits, tokens, strict=True)):  # a row stays in the processor's cache
+        shifted = row - row.max()
+        results[index] = shifted[token] - np.log(np.exp(shifted).sum(dtype=np.float64))
+    return results

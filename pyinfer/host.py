@@ -10,6 +10,7 @@ from pathlib import Path
 from .errors import InputError
 
 MAX_THREADS = 1024
+GROUPS, OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @functools.cache
@@ -19,11 +20,23 @@ def _physical_cores(cpus: frozenset[int]) -> int:
     return len({path.read_bytes() if path.exists() else path for path in siblings})
 
 
+def _group_limits(controller: str, *names: str) -> list[list[int]]:
+    """The numbers in those files, for this process's control group and for each above it that sets them. In version 2
+    of control groups, the controller has no name."""
+    limits = []
+    for line in OWN_GROUPS.read_bytes().splitlines() if OWN_GROUPS.exists() else []:
+        _, controllers, group = os.fsdecode(line).split(":", 2)
+        own = Path(group.lstrip("/"))
+        for folder in (GROUPS / controller / level for level in [own, *own.parents]):
+            if controller in controllers.split(",") and os.access(folder / names[0], os.R_OK):
+                limits.append([word for name in names for word in (folder / name).read_bytes().split()])
+    return [list(map(int, limit)) for limit in limits if limit[0] not in (b"max", b"-1")]
+
+
 @functools.cache
 def _cpu_quota() -> float:
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_bytes().split() if limit.exists() else (b"max", b"")
-    return math.inf if quota == b"max" else math.ceil(int(quota) / int(period))
+    limits = _group_limits("", "cpu.max") + _group_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return min((math.ceil(quota / period) for quota, period in limits), default=math.inf)
 
 
 def default_threads() -> int:
@@ -44,7 +57,6 @@ def free_memory() -> int:
     """The bytes that this process can still take."""
     import psutil
 
-    limit = Path("/sys/fs/cgroup/memory.max")
-    allowed = limit.read_bytes().strip() if limit.exists() else b"max"
-    left = math.inf if allowed == b"max" else int(allowed) - psutil.Process().memory_info().rss
-    return int(min(psutil.virtual_memory().available, left))
+    limits = _group_limits("", "memory.max") + _group_limits("memory", "memory.limit_in_bytes")
+    left = [allowed - psutil.Process().memory_info().rss for (allowed,) in limits]
+    return int(min([psutil.virtual_memory().available, *left]))

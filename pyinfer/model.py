@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from . import hardware, host, models, trust
-from .arrays import Floats, Ids, IdsLike, as_ids
+from .arrays import Floats, Ids, IdsLike, as_ids, log_probabilities
 from .debug.patching import Replacement, patches_for
 from .debug.statistics import Profile, Statistics, gather_statistics
 from .debug.trace import Names, Trace, take_trace, traces_of_steps
@@ -220,17 +220,15 @@ class Model:
     def score(self, prompt: Prompt, continuation: Prompt) -> Floats:
         """The log-probability of each token of the continuation, after the prompt."""
         sequence = self.sequence()
-        logits, scores = sequence.feed(prompt)[None], [np.empty(0, np.float32)]
+        logits, scores = sequence.feed(prompt)[None], [np.empty(0)]
         tokens = sequence._ids(continuation)
         if (length := len(sequence) + len(tokens) - 1) > self.context:
             raise ContextOverflowError(f"{length} tokens don't fit in the context of {self.context}")
         for start in [0, *range(1, len(tokens), SCORED_AT_ONCE)][: len(tokens)]:
             if start:
                 logits = sequence.logits(tokens[:-1][start - 1 : start - 1 + SCORED_AT_ONCE])
-            logits -= logits.max(axis=1, keepdims=True)
-            chosen = logits[np.arange(len(logits)), tokens[start : start + len(logits)]]
-            scores.append(chosen - np.log(np.exp(logits, out=logits).sum(axis=1)))
-        return np.concatenate(scores)
+            scores.append(log_probabilities(logits, tokens[start : start + len(logits)]))
+        return np.concatenate(scores, dtype=np.float32)
 
     def chat_tokens(
         self,

@@ -58,7 +58,8 @@ def _matrix_work(nodes: Iterable[Node]) -> int:
 def _bytes_needed(graph: Graph, first: int, tokens: int) -> float:
     """For the nodes from `first` on, with a cache of that many tokens."""
     nodes = graph.nodes[first:]
-    weights = {weight for node in nodes for weight in (node.weight, node.bias) if weight}
+    held = [node for node in nodes if node.op != "embed"]  # a table that is only looked up in stays on the host
+    weights = {weight for node in held for weight in (node.weight, node.bias) if weight}
     size = sum(math.prod(weight.shape) * TYPES[weight.type].repacked_bits / 8 for weight in weights)
     size += graph.cache_bytes(tokens, first)
     return size + SCRATCH_BYTES * MAX_ROWS * max(node.width for node in graph.nodes[: graph.layer_starts()[-1] or None])

@@ -42,7 +42,7 @@ def test_from_a_bad_kernel_to_a_bug_report(here, forged, monkeypatch):
 def test_conformance_reports_in_json_and_junit(here, monkeypatch, tmp_path):
     assert "6 of 6 cases pass" in here("conformance", "--only", "scale-cap*")
     plant(monkeypatch, "cpu", "result", five_percent)
-    results = here("conformance", "--only", "linear-Q4_0*", "--json", "--junit", "out.xml", status=1)
+    results = here("conformance", "--only", "linear-Q4_[01]*", "--json", "--junit", "out.xml", status=1)
     assert [case["ok"] for case in results["cases"]] == [False, False]
     assert len(ElementTree.parse(tmp_path / "out.xml").findall("testcase/failure")) == 2
 

@@ -13,6 +13,7 @@ import pytest
 from helpers import in_forked_child, resident_bytes, some_tokens
 
 import pyinfer
+from pyinfer import host
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -88,3 +89,32 @@ def test_a_hundred_loads_leave_nothing_behind(forged):
     for _ in range(100):
         cycle()
     assert (usage() - before <= [20e6, 0, 0]).all()
+
+
+CONTROL_GROUPS = {  # what lists a process's own; then each file, with a limit and without
+    "version 2": ("0::/batch/job", {"cpu.max": ("50000 100000", "max 100000"), "memory.max": (10**6, "max")}),
+    "version 1": (
+        "2:cpu,cpuacct:/batch/job\n1:memory:/batch/job\n0::/",
+        {
+            "cpu/cpu.cfs_quota_us": (50000, -1),
+            "cpu/cpu.cfs_period_us": (100000, 100000),
+            "memory/memory.limit_in_bytes": (10**6, 2**63 - 4096),
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("version", CONTROL_GROUPS)
+@pytest.mark.parametrize("limited", ["", "batch", "batch/job"])
+def test_the_limits_of_every_enclosing_control_group_apply(monkeypatch, tmp_path, version, limited):
+    own, files = CONTROL_GROUPS[version]
+    (tmp_path / "own").write_text(own)
+    for name, (limit, no_limit) in files.items():
+        for group in ("", "batch", "batch/job"):
+            (folder := tmp_path / Path(name).parent / group).mkdir(parents=True, exist_ok=True)
+            (folder / Path(name).name).write_text(f"{limit if group == limited else no_limit}\n")
+    monkeypatch.setattr(host, "GROUPS", tmp_path)
+    monkeypatch.setattr(host, "OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(host, "_cpu_quota", host._cpu_quota.__wrapped__)
+    assert host.default_threads() == 1
+    assert host.free_memory() < 1000000

@@ -28,12 +28,13 @@ def info(options: argparse.Namespace) -> None:
     if file.tensor_names:  # a vocabulary has none
         models.build(file)
     weights = [file.tensor(name) for name in file.tensor_names]
+    types = dict(Counter(weight.type for weight in weights).most_common())
     facts = {
         "path": str(file.path),
         "architecture": file.metadata.get("general.architecture"),
         "parameters": sum(math.prod(weight.shape) for weight in weights),
         "bytes": sum(weight.blocks.nbytes for weight in weights),
-        "tensors": dict(Counter(weight.type for weight in weights).most_common()),
+        "tensors": types,
     }
     metadata = {
         key: f"[{len(value)} items]" if isinstance(value, list | np.ndarray) else value
@@ -42,9 +43,7 @@ def info(options: argparse.Namespace) -> None:
     if options.json:
         print_json(facts | {"metadata": metadata})
         return
-    facts["tensors"] = ", ".join(
-        f"{count} {name}" for name, count in Counter(weight.type for weight in weights).most_common()
-    )
+    facts["tensors"] = ", ".join(f"{count} {name}" for name, count in types.items())
     print_table(None, [(key, _brief(key, value)) for key, value in (facts | metadata).items()])
 
 

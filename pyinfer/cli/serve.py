@@ -24,6 +24,14 @@ def add_commands(commands: Any) -> None:
     add_load_options(parser)
 
 
+def _name_of(source: str) -> str:
+    """Clients don't learn where a model is kept."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path.stem
+    return path.name if path.exists() else source
+
+
 def serve(options: argparse.Namespace) -> None:
     """Serve a model over HTTP, with OpenAI's API."""
     try:
@@ -44,13 +52,7 @@ def serve(options: argparse.Namespace) -> None:
         load_model(options.model, options) as model,
     ):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which its connections inherit
-        name = (
-            model.path.stem
-            if Path(options.model).is_file()
-            else Path(options.model).name
-            if Path(options.model).exists()
-            else options.model
-        )
+        name = _name_of(options.model)
         app = create_app(model, name=name, api_key=key, on_loopback=on_loopback)
         host = f"[{options.host}]" if ":" in options.host else options.host
         print(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Floats, Ids
+from ..arrays import log_probabilities
 from ..display import Shown, Table
 from ..errors import ContextOverflowError, InputError
 from ..model import Model, Prompt
@@ -31,14 +31,6 @@ class Perplexity(Shown):
     def table(self) -> Table:
         known = [(key.replace("_", " "), value) for key, value in vars(self).items() if value is not None]
         return Table(None, [(key, f"{value:.6g}") for key, value in known])
-
-
-def _losses(logits: Floats, targets: Ids) -> list[float]:
-    losses = []
-    for row, target in zip(logits, targets, strict=True):  # a row at a time stays in the processor's cache
-        shifted = row - row.max()
-        losses.append(math.log(np.exp(shifted).sum(dtype=np.float64)) - float(shifted[target]))
-    return losses
 
 
 def perplexity(model: Model, text: Prompt, chunk: int = 512, baseline: Model | None = None) -> Perplexity:
@@ -69,7 +61,7 @@ def perplexity(model: Model, text: Prompt, chunk: int = 512, baseline: Model | N
                 part = ids[first : first + ROWS_AT_ONCE + 1]
                 logits = [sequence.logits(part[:-1]) for sequence in sequences]
                 for own, rows in zip(losses, logits, strict=True):
-                    own += _losses(rows, part[1:])
+                    own.extend(-log_probabilities(rows, part[1:]))
                 if baseline:
                     strays += divergences(*logits).tolist()
                     agreed += (logits[0].argmax(axis=1) == logits[1].argmax(axis=1)).tolist()

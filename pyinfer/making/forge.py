@@ -98,20 +98,21 @@ def random_matrix(type: str, rows: int, columns: int, seed: int = 0) -> Bytes:
     return random_blocks(type, count, columns**-0.5, np.random.default_rng(seed)).reshape(rows, -1)
 
 
+def _vector_distribution(name: str, length: int) -> tuple[float, float]:
+    """The mean and the standard deviation."""
+    if "gate_inp_shexp" in name:
+        return 0, length**-0.5
+    if name.endswith("bias"):
+        return 0, 0.1
+    return -0.5 if name.endswith("ssm_a") else 1, 0.1
+
+
 def _random_data(
     name: str, type: str, size: tuple[int, ...], gain: float, seed: int, pools: dict[Any, Bytes]
 ) -> Iterator[Bytes]:
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
     if len(size) == 1 or name.endswith(("bias", "norm.weight")):
-        mean, spread = (
-            (0, size[0] ** -0.5)
-            if "gate_inp_shexp" in name
-            else (0, 0.1)
-            if name.endswith("bias")
-            else (-0.5, 0.1)
-            if name.endswith("ssm_a")
-            else (1, 0.1)
-        )
+        mean, spread = _vector_distribution(name, size[0])
         yield (gain * rng.normal(mean, spread, size)).astype(np.float32).view(np.uint8)
         return
     block_weights, spread = weight_type(type).block_weights, gain / math.sqrt(size[-1])

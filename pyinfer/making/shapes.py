@@ -28,6 +28,8 @@ TINY_SETTINGS = {
     "ssm.inner_size": 256,
 }
 
+FAST_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()  # noqa: SIM905
+
 
 @dataclass(frozen=True)
 class Shape:

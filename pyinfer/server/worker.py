@@ -113,9 +113,10 @@ class Worker:
             self._ended.labels("abandoned").inc()
         if self._batch:
             before = {job: len(job.output.tokens) for job in self._batch.running}
+            seconds = 0 if self._batch.waiting else TURN_SECONDS  # a first token should not wait, and more may join
             moved = [
                 job
-                for job, _ in self._batch.turn(TURN_SECONDS)
+                for job, _ in self._batch.turn(seconds)
                 if job.is_done or len(job.output.tokens) > before.get(job, 0)
             ]
             self._new_tokens.inc(sum(len(job.output.tokens) - before.get(job, 0) for job in moved))
