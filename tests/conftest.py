@@ -32,7 +32,7 @@ def pytest_addoption(parser):
 
 def pytest_itemcollected(item):
     item.extra_keyword_matches |= {"vulkan", "qnn"} & set(item.fixturenames)  # so that -k finds all that need them
-    if (marker := item.get_closest_marker("on_vulkan")) and "vulkan" in item.name:
+    if (marker := item.get_closest_marker("on_gpu")) and "vulkan" in item.name:
         item.add_marker(*marker.args)
 
 

@@ -77,7 +77,7 @@ def test_a_windowed_layer_keeps_only_its_window(forged):
 
 
 @pytest.mark.parametrize("like", WITH_MEMORY)
-@pytest.mark.on_vulkan("slow")
+@pytest.mark.on_gpu("slow")
 def test_long_runs_batches_and_traces_match_the_reference(each_backend, forged, like):
     path, tokens = forged(like=like, quant="F16"), some_tokens(800)
     reference, model = pyinfer.load(path, "reference"), pyinfer.load(path, each_backend)

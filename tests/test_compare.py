@@ -17,7 +17,7 @@ SHAPES = ["llama-3.1-8b", "gpt-oss-20b", "gemma-2-9b", "qwen3.5-4b"]
 
 
 @pytest.mark.parametrize("seed", range(28))
-@pytest.mark.on_vulkan("thorough")
+@pytest.mark.on_gpu("thorough")
 def test_a_planted_fault_is_named(each_backend, forged, monkeypatch, seed):
     fault, path = FAULTS[seed % len(FAULTS)], forged(like=SHAPES[seed // len(FAULTS)])
     kernels = pyinfer.load(path, "reference")._runtime.kernels[1:]
@@ -36,7 +36,7 @@ def test_a_planted_fault_is_named(each_backend, forged, monkeypatch, seed):
 
 
 @pytest.mark.parametrize("like", ["llama-3.1-8b", *ARCHITECTURE_SHAPES])
-@pytest.mark.on_vulkan("thorough")
+@pytest.mark.on_gpu("thorough")
 def test_a_healthy_model_raises_no_alarm(each_backend, forged, like):
     with pyinfer.load(forged(like=like), each_backend) as model:
         report = pyinfer.testing.assert_matches(model, "reference", some_tokens(70))
@@ -45,7 +45,7 @@ def test_a_healthy_model_raises_no_alarm(each_backend, forged, like):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.on_vulkan("slow")
+@pytest.mark.on_gpu("slow")
 def test_healthy_experts_and_outliers_raise_no_alarm(each_backend, forged, seed):
     path = forged(like="mixtral-8x7b") if seed < 6 else forged(gains=list(OUTLIERS.values())[seed - 6])
     with pyinfer.load(path, each_backend) as model:
@@ -53,7 +53,7 @@ def test_healthy_experts_and_outliers_raise_no_alarm(each_backend, forged, seed)
 
 
 @pytest.mark.parametrize("other", ["reference", "vulkan"])
-@pytest.mark.on_vulkan("thorough")
+@pytest.mark.on_gpu("thorough")
 def test_the_real_model_raises_no_alarm(real_model, vulkan, other):
     report = pyinfer.testing.assert_matches(real_model, other, "The quick brown fox")
     assert report.top1_agreement == 1

@@ -30,7 +30,7 @@ def check_device(path, device, tokens, exact, limit):
 
 @pytest.mark.parametrize("outliers", [None, *OUTLIERS])
 @pytest.mark.parametrize("quant", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"])
-@pytest.mark.on_vulkan("slow")
+@pytest.mark.on_gpu("slow")
 def test_forged_files_agree_with_llama_cpp(each_device, forged, llama_cpp_logits, tmp_path, quant, outliers):
     tokens, plain, path = some_tokens(70), forged(quant=quant), forged(quant=quant, gains=OUTLIERS.get(outliers, {}))
     exact_plain, exact = (
@@ -40,7 +40,7 @@ def test_forged_files_agree_with_llama_cpp(each_device, forged, llama_cpp_logits
 
 
 @pytest.mark.parametrize("like", ARCHITECTURE_SHAPES)
-@pytest.mark.on_vulkan("slow")
+@pytest.mark.on_gpu("slow")
 def test_each_architecture_agrees_with_llama_cpp(each_device, forged, llama_cpp_logits, tmp_path, like):
     """The prompt is longer than the window."""
     tokens, path = some_tokens(70), forged(like=like)
@@ -49,7 +49,7 @@ def test_each_architecture_agrees_with_llama_cpp(each_device, forged, llama_cpp_
 
 
 @pytest.mark.parametrize("like", ["gpt-oss-20b", "gemma-3-1b", "qwen3.5-4b"])
-@pytest.mark.on_vulkan("thorough")
+@pytest.mark.on_gpu("thorough")
 def test_widths_that_blocks_of_256_do_not_divide(each_device, forged, llama_cpp_logits, tmp_path, like):
     tokens, path = some_tokens(70), forged(like=like, width=160, ffn=352, vocabulary=389)
     exact = llama_cpp_logits(float_twin(path, tmp_path / "twin.gguf"), tokens, exact=True)
@@ -70,7 +70,7 @@ def test_a_wrong_rope_base_exceeds_the_limit(forged, llama_cpp_logits, tmp_path)
     )
 
 
-@pytest.mark.on_vulkan("slow")
+@pytest.mark.on_gpu("slow")
 def test_the_real_model_agrees_with_transformers(each_device, real_model, llama_cpp_logits, transformers_logits):
     tokens = real_model.tokenizer.encode(TEXT)[:70]
     exact = transformers_logits(REAL_MODEL, tokens)
