@@ -1,7 +1,5 @@
 """Builds the extension. The metadata is in pyproject.toml."""
 
-from __future__ import annotations
-
 import os
 import sys
 import sysconfig
@@ -52,7 +50,7 @@ class BuildEngine(build_ext):
                 flags = extra_postargs + TIERS.get(Path(source).name, [])
                 return str(compile_together([source], extra_postargs=flags, **options)[0])
 
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
+            with ThreadPoolExecutor(os.process_cpu_count()) as pool:
                 return list(pool.map(compile_one, sources))
 
         self.compiler.compile = compile_apart
@@ -65,11 +63,11 @@ engine = Extension(
     sources=[str(path) for path in sorted(Path("csrc").rglob("*.c")) if path.name not in FOREIGN_TIERS],
     depends=[str(path) for path in [*Path("csrc").rglob("*.h"), *Path("shaders").rglob("*.*")]],
     include_dirs=["csrc", "shaders", "build/generated", numpy.get_include(), *qnn_headers],
-    define_macros=[("_GNU_SOURCE", "1"), ("Py_LIMITED_API", "0x030B0000")],
+    define_macros=[("_GNU_SOURCE", "1"), ("Py_LIMITED_API", "0x030E0000")],
     extra_compile_args=FLAGS + os.environ.get("PYINFER_CFLAGS", "").split(),
     extra_link_args=["-pthread"],
     libraries=["m", "dl"],
     py_limited_api=True,
 )
 
-setup(ext_modules=[engine], cmdclass={"build_ext": BuildEngine}, options={"bdist_wheel": {"py_limited_api": "cp311"}})
+setup(ext_modules=[engine], cmdclass={"build_ext": BuildEngine}, options={"bdist_wheel": {"py_limited_api": "cp314"}})

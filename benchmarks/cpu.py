@@ -6,8 +6,6 @@ The folders hold the peers' programs, compiled for this machine: llama-bench of 
 and ik_llama.cpp's llama-sweep-bench.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import re

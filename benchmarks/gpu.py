@@ -5,8 +5,6 @@ python benchmarks/gpu.py LLAMA_CPP_BIN [--rounds 3] [--chart docs/gpu.png] [--on
 The folder holds llama-bench and llama-batched-bench, with the Vulkan back end. TMPDIR needs 20 GB.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import shlex

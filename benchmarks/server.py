@@ -3,8 +3,6 @@
 python benchmarks/server.py LLAMA_BATCHED_BENCH [--device vulkan --shape llama-3.1-8b --tokens 256] [--rounds 3]
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import statistics

@@ -1,7 +1,5 @@
 """What the benchmarks of the CPU and of the GPU share."""
 
-from __future__ import annotations
-
 import dataclasses
 import shlex
 import statistics

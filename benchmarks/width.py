@@ -3,8 +3,6 @@
 python benchmarks/width.py
 """
 
-from __future__ import annotations
-
 import dataclasses
 import subprocess
 import sys
@@ -22,7 +20,7 @@ from pyinfer.making.forge import forge
 from pyinfer.making.shapes import SHAPES
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-Work = Callable[[], object]
+type Work = Callable[[], object]
 
 
 def seconds(work: Work) -> float:

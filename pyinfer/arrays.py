@@ -1,7 +1,5 @@
 """The array types that the package passes around."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +8,10 @@ from numpy.typing import NDArray
 
 from .errors import InputError
 
-Floats = NDArray[np.float32]
-Bytes = NDArray[np.uint8]
-Ids = NDArray[np.int32]
-IdsLike = Sequence[int] | NDArray[np.integer[Any]]
+type Floats = NDArray[np.float32]
+type Bytes = NDArray[np.uint8]
+type Ids = NDArray[np.int32]
+type IdsLike = Sequence[int] | NDArray[np.integer[Any]]
 
 
 def as_ids(tokens: IdsLike, vocabulary: int) -> Ids:

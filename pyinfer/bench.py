@@ -1,7 +1,5 @@
 """Times pyinfer through its Python API, beside other engines on the same file."""
 
-from __future__ import annotations
-
 import json
 import math
 import shlex

@@ -3,8 +3,6 @@
 Names are roles, such as "attn_q". Inside `blocks()` they belong to the current layer.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

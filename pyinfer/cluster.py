@@ -3,8 +3,6 @@
 Each worker loads the model itself, so a path must exist on every node.
 """
 
-from __future__ import annotations
-
 import os
 from typing import Any
 
@@ -32,7 +30,7 @@ class _Generator(_Worker):
 
 class _Scorer(_Worker):
     def __call__(self, rows: dict[str, Any], prompts: str, continuations: str) -> dict[str, Any]:
-        scores = list(map(self.model.score, rows[prompts], rows[continuations]))
+        scores = list(map(self.model.score, rows[prompts], rows[continuations], strict=True))
         return rows | {
             "logprob": np.array([row.sum(dtype=np.float64) for row in scores]),
             "scored_tokens": list(map(len, scores)),

@@ -4,8 +4,6 @@ An entry starts with a hash of its data and of the engine's build, so a damaged 
 may crash on a damaged pipeline cache, and so never see one.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

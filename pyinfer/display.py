@@ -1,7 +1,5 @@
 """Tables that read well in a terminal and in a notebook. Names may come from a file, so they always stay text."""
 
-from __future__ import annotations
-
 import html
 import numbers
 import re

@@ -1,7 +1,5 @@
 """Everything that pyinfer raises."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Where pyinfer keeps things, and how it writes them."""
 
-from __future__ import annotations
-
 import os
 import secrets
 import time

@@ -1,14 +1,12 @@
 """A GGUF file's metadata and tensors, checked as they are asked for."""
 
-from __future__ import annotations
-
 import math
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +16,6 @@ from .arrays import Bytes, Floats
 from .errors import ModelError, UnknownNameError
 from .weights import TYPES, Weight
 
-T = TypeVar("T")
 _TYPE_NAMES = {stored.gguf_id: stored.name for stored in TYPES.values()}
 SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 
@@ -88,7 +85,7 @@ class GGUFFile:
     def fail(self, message: str) -> NoReturn:
         raise ModelError(f"{self.path}: {message}") from None
 
-    def optional(self, key: str, kind: type[T]) -> T | None:
+    def optional[T](self, key: str, kind: type[T]) -> T | None:
         self.unread_keys.discard(key)
         value: Any = self.metadata.get(key)
         if kind is float and type(value) is int:
@@ -97,7 +94,7 @@ class GGUFFile:
             self.fail(f"the metadata {key!r} should be a valid {kind.__name__}, but is {value!r:.60}")
         return value
 
-    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+    def get[T](self, key: str, kind: type[T], default: T | None = None) -> T:
         value = self.optional(key, kind)
         if value is not None:
             return value

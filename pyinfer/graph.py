@@ -1,7 +1,5 @@
 """A model as a list of named nodes. reference.py defines each op."""
 
-from __future__ import annotations
-
 import fnmatch
 import math
 from collections.abc import Callable, Container, Iterable, Sequence

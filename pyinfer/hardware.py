@@ -1,7 +1,5 @@
 """The devices on this machine, and how a device's name is resolved."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

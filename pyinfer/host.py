@@ -1,7 +1,5 @@
 """The cores and the memory that this process may use. Linux's files are read only where they exist."""
 
-from __future__ import annotations
-
 import functools
 import math
 import os

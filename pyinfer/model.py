@@ -1,7 +1,5 @@
 """Loading a model, and everything that one can do with it."""
 
-from __future__ import annotations
-
 import os
 import warnings
 import weakref
@@ -33,7 +31,7 @@ from .text.chat import ChatTemplate, Message
 from .text.replies import Reply, Tools, schema_of_calls
 from .text.tokenizer import Tokenizer
 
-Prompt = str | IdsLike
+type Prompt = str | IdsLike
 MAX_CONTEXT = 1 << 24
 SCORED_AT_ONCE = 256
 USUAL_CONTEXT = 4096  # that a GPU keeps memory for, if none is given

@@ -1,7 +1,5 @@
 """Runs one op, or a small graph, on a caller's arrays, with the kernels that serve models."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any

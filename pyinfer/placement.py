@@ -1,7 +1,5 @@
 """Which nodes run on which device, and why."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping

@@ -4,8 +4,6 @@ Types and shapes are the model's, because they choose a kernel's variant. The va
 holds for any model with that kernel, and so that rounding has a known size.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Sequence

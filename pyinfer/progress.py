@@ -1,7 +1,5 @@
 """Progress bars, shown only to a person: on a terminal or in a notebook."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """The definition of every op, in NumPy float64. It is the `reference` device, and the judge of every kernel."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,7 +13,7 @@ from .graph import Graph, Node
 from .turn import NEEDED, SHOWN, Turn
 from .weights import Weight, dequantize
 
-Values = NDArray[np.float64]
+type Values = NDArray[np.float64]
 WEIGHTS_AT_ONCE = 1 << 20  # a matrix is never whole in floats
 
 

@@ -1,7 +1,5 @@
 """RoPE's frequencies, under each way of stretching them to a longer context."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

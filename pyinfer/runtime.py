@@ -1,7 +1,5 @@
 """A graph on a device: the one door to the C engine. It makes callers take turns, and explains non-finite results."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import sys
@@ -29,9 +27,9 @@ MAX_ROWS, MAX_KEPT_ROWS = 512, 64  # as in csrc/engine.h
 WATCHED, PATCHED = 1, 2  # as in csrc/plan.h
 SMALL_BYTES = 1 << 26  # not worth asking how much memory is free
 
-Patch = Callable[[Floats, Ids], Any]
+type Patch = Callable[[Floats, Ids], Any]
 """From a node's value, and each row's token, position and sequence, to the value that takes its place."""
-Collect = Callable[[Ids, list[Floats]], None]
+type Collect = Callable[[Ids, list[Floats]], None]
 
 _runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 

@@ -1,15 +1,12 @@
 """An architecture's settings in a GGUF file. Any may be given once, or as an array with an item for each layer."""
 
-from __future__ import annotations
-
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from .gguf_file import GGUFFile
 
-T = TypeVar("T")
 # Keys that only repeat what the tensors say, or describe training.
 HARMLESS_KEYS = ("vocab_size", "rope.scaling.finetuned", "rope.scaling.original_context_length", "tensor_data_layout")
 
@@ -29,7 +26,7 @@ class ModelSettings:
         """The value as the file has it, or None."""
         return self.file.metadata.get(self._prefix + key)
 
-    def setting(self, key: str, kind: type[T], default: T | None = None) -> T:
+    def setting[T](self, key: str, kind: type[T], default: T | None = None) -> T:
         values = self.given(key)
         if not isinstance(values, np.ndarray):
             return self.file.get(self._prefix + key, kind, default)

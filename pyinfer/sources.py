@@ -1,7 +1,5 @@
 """From what a user names to a GGUF file on disk: downloading and converting as needed."""
 
-from __future__ import annotations
-
 import contextlib
 import fnmatch
 import hashlib

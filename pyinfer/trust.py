@@ -1,7 +1,5 @@
 """The trust check: a device's kernels must agree with the CPU before a model is given to them."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import json

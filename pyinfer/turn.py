@@ -1,7 +1,5 @@
 """What the engine asks of a device that Python drives: some stages of a step."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -28,7 +26,7 @@ class Turn:
     def runs(self) -> list[slice]:
         """Each sequence's rows."""
         starts = [0, *(np.flatnonzero(np.diff(self.rows[:, 2])) + 1).tolist(), len(self.rows)]
-        return list(map(slice, starts, starts[1:]))
+        return list(map(slice, starts[:-1], starts[1:], strict=True))
 
 
 class Driver(Protocol):

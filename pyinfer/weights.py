@@ -1,7 +1,5 @@
 """Tensors in their stored types."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -4,8 +4,6 @@ python tools/shaders.py           compile the stale shaders (needs glslang 14 or
 python tools/shaders.py --check   fail if any is stale
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re

@@ -1,7 +1,5 @@
 """Generates the Vulkan declarations from Khronos's registry, so that building needs no SDK."""
 
-from __future__ import annotations
-
 import tempfile
 from importlib.resources import files
 from pathlib import Path

@@ -38,14 +38,13 @@ PyObject *py_raise(const pi_call *call) {
 
 static void log_to_python(const char *name, int level, const char *message) {
     PyGILState_STATE state = PyGILState_Ensure();
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *pending = PyErr_GetRaisedException();
     PyObject *logging = PyImport_ImportModule("logging");
     PyObject *logger = logging ? PyObject_CallMethod(logging, "getLogger", "s", name) : NULL;
     if (logger) Py_XDECREF(PyObject_CallMethod(logger, "log", "iss", level, "%s", message));
     Py_XDECREF(logger);
     Py_XDECREF(logging);
-    PyErr_Restore(type, value, traceback);
+    PyErr_SetRaisedException(pending);
     PyGILState_Release(state);
 }
 

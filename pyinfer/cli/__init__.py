@@ -1,7 +1,5 @@
 """The `pyinfer` command."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import os
@@ -16,7 +14,9 @@ from . import benchmark, debug, describe, make, serve, talk
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="pyinfer", description="Runs GGUF language models on CPUs, GPUs and NPUs.")
+    parser = argparse.ArgumentParser(
+        prog="pyinfer", description="Runs GGUF language models on CPUs, GPUs and NPUs.", suggest_on_error=True
+    )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (talk, serve, describe, debug, make, benchmark):
         module.add_commands(commands)

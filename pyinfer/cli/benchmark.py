@@ -1,7 +1,5 @@
 """`pyinfer bench`."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import tempfile

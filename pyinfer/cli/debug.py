@@ -1,7 +1,5 @@
 """`pyinfer compare`, `replay`, `conformance`, `doctor` and `perplexity`. A verdict against gives exit status 1."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import fnmatch

@@ -1,7 +1,5 @@
 """`pyinfer info` and `pyinfer devices`."""
 
-from __future__ import annotations
-
 import argparse
 import math
 from collections import Counter

@@ -1,7 +1,5 @@
 """`pyinfer convert` and `pyinfer quantize`."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Options and output that several commands have in common."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import json

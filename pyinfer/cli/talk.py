@@ -1,7 +1,5 @@
 """`pyinfer run` and `pyinfer chat`."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import io
@@ -70,9 +68,7 @@ def _show(stream: Stream, model: Model) -> Output:
 
 
 def _names_a_model(text: str) -> bool:
-    with contextlib.suppress(OSError):  # a long prompt is no valid path
-        return bool(Path(text).exists() or HUB_NAME.fullmatch(text) or (text.endswith(".gguf") and " " not in text))
-    return False
+    return bool(Path(text).exists() or HUB_NAME.fullmatch(text) or (text.endswith(".gguf") and " " not in text))
 
 
 def _read_messages(path: Path) -> list[Any]:

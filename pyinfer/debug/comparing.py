@@ -1,7 +1,5 @@
 """`compare`: from two sides that disagree to the op that is to blame."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing

@@ -1,7 +1,5 @@
 """Checks everything between a file and its text, and says what to do about the first thing that is wrong."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 A module is matched with the nodes that use its weight, through the names and reorderings that converting applies.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack

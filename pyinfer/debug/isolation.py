@@ -1,7 +1,5 @@
 """Judges each node of a trace by itself: another side computes the node from the trace's own inputs."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """Replacing nodes' values in a running model: by arrays, by functions, or by another device's results."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -18,7 +16,7 @@ from ..graph import STATEFUL_OPS, Graph, Node
 from ..runtime import Patch, Runtime
 from ..weights import Weight
 
-Replacement = ArrayLike | Callable[[Floats, Ids], ArrayLike | None] | str
+type Replacement = ArrayLike | Callable[[Floats, Ids], ArrayLike | None] | str
 
 
 def _from_array(node: Node, array: Any, value: Floats, rows: Ids) -> Any:

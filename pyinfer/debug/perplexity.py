@@ -1,7 +1,5 @@
 """How well a model predicts a text, measured as llama.cpp's llama-perplexity does."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

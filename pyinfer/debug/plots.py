@@ -1,7 +1,5 @@
 """Pictures of traces and reports. Each function returns a matplotlib Figure."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping, Sequence

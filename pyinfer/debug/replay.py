@@ -1,7 +1,5 @@
 """A small graph with its inputs, to be checked on any device; and one that is cut out of a model for a bug report."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Callable, Sequence

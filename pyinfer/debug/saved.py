@@ -1,7 +1,5 @@
 """The container of saved traces and replays: safetensors, whose metadata names the format and holds JSON facts."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -17,7 +15,7 @@ from ..files import atomically
 
 VERSION = 1
 MOST_HEADER_BYTES = 16 << 20
-Arrays = dict[str, NDArray[Any]]
+type Arrays = dict[str, NDArray[Any]]
 
 
 def save(path: str | os.PathLike[str], kind: str, arrays: Arrays, facts: Mapping[str, Any]) -> None:

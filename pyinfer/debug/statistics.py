@@ -1,10 +1,8 @@
 """Summaries of a run: the range of each node's values, and the time in each kernel."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 
@@ -35,11 +33,11 @@ class Statistics(Records):
 
 class Tally:
     def __init__(self) -> None:
-        self._parts: dict[str, list[tuple[float, ...]]] = defaultdict(list)
+        self._parts: dict[str, list[tuple[SupportsFloat, ...]]] = defaultdict(list)
 
     def add(self, name: str, positions: Ids, value: Floats) -> None:
         lows, highs, bad = value.min(axis=1), value.max(axis=1), 0
-        if not np.isfinite([lows, highs]).all():
+        if not np.isfinite(np.stack([lows, highs])).all():
             bad = int(np.count_nonzero(~np.isfinite(value)))
             value = np.nan_to_num(value, posinf=0, neginf=0)
             lows, highs = value.min(axis=1), value.max(axis=1)

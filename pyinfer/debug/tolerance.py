@@ -6,8 +6,6 @@ one outlier coarsens its whole group. So the noise is predicted from the inputs 
 may be off by several times that.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

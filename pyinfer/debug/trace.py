@@ -1,7 +1,5 @@
 """The values that a run computed."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -19,7 +17,7 @@ from ..runtime import Runtime, Watch
 from . import plots, saved
 from .statistics import Statistics, Tally
 
-Names = str | Sequence[str]
+type Names = str | Sequence[str]
 PROBABILITIES = "_probs"
 
 

@@ -1,7 +1,5 @@
 """Continuous batching: jobs join and leave between the engine's turns."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """What a model's caches may take, and their reuse by prompts that start alike."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import cached_property
 

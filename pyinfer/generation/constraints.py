@@ -1,7 +1,5 @@
 """Structured output: llguidance says which tokens may come next."""
 
-from __future__ import annotations
-
 import json
 import weakref
 from types import SimpleNamespace

@@ -1,7 +1,5 @@
 """One prompt's generation."""
 
-from __future__ import annotations
-
 import secrets
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """A Hugging Face checkpoint folder: its JSON files and its safetensors."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any, NoReturn

@@ -1,14 +1,12 @@
 """What an architecture's `convert` works on: a checkpoint's settings and tensors on their way into GGUF."""
 
-from __future__ import annotations
-
 import fnmatch
 import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,14 +15,13 @@ from ..rope import plain_frequencies
 from .checkpoint import Checkpoint
 from .writer import PendingTensor
 
-T = TypeVar("T")
 SIZES = ("num_hidden_layers", "max_position_embeddings", "hidden_size", "num_attention_heads")
 _NOT_TEXT = re.compile(r"(model\.)?(vis|audio|mtp|multi_modal|embed_vision|embed_audio)|.*rotary_emb\.inv_freq")
 _TEXT_PREFIX = re.compile(r"^(model\.language_model\.|language_model\.model\.)")
 _ONE_EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(.*)")
 
 
-def _first_match(patterns: Mapping[str, T], name: str) -> T | None:
+def _first_match[T](patterns: Mapping[str, T], name: str) -> T | None:
     return next((value for pattern, value in patterns.items() if fnmatch.fnmatchcase(name, pattern)), None)
 
 

@@ -1,7 +1,5 @@
 """Making a GGUF file from a Hugging Face checkpoint, or from another GGUF file."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial

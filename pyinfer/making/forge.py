@@ -3,8 +3,6 @@
 They load in other engines too, so speed and logits can be compared on the same bytes. Their text means nothing.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import zlib

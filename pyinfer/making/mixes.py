@@ -1,7 +1,5 @@
 """Which type each tensor gets in a quantization such as Q4_K_M, as in the files that people download."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """The shapes of real models, for the forge."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any

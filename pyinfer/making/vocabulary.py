@@ -1,7 +1,5 @@
 """A checkpoint's tokenizer, as GGUF metadata."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

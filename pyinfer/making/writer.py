@@ -1,7 +1,5 @@
 """Writes a GGUF file a tensor at a time. The file appears whole or not at all."""
 
-from __future__ import annotations
-
 import math
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -3,8 +3,6 @@
 A module has `build(model: Builder)`. To convert checkpoints, it also has `MODEL_TYPES` and `convert(conversion)`.
 """
 
-from __future__ import annotations
-
 import importlib
 import pkgutil
 from collections.abc import Callable

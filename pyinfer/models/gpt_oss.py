@@ -54,6 +54,7 @@ def convert(conversion: Conversion) -> None:
                     mxfp4_blocks,
                     checkpoint.read(source)[own],
                     checkpoint.read(source.replace("_blocks", "_scales"))[own],
+                    strict=True,
                 )
 
             def plain(own: Any = own) -> Iterator[NDArray[Any]]:

@@ -1,7 +1,5 @@
 """A run of nodes as a compiled QNN graph. Models' are kept on disk."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Runs the engine's steps on compiled graphs, and keeps the sequences' caches."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import itertools

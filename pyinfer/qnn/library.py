@@ -1,7 +1,5 @@
 """Finds Qualcomm's libraries, and wraps their contexts and graphs."""
 
-from __future__ import annotations
-
 import atexit
 import functools
 import importlib.util

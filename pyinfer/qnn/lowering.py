@@ -1,7 +1,5 @@
 """Turns nodes into QNN's ops, for a fixed number of rows and of cached positions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ The NPU computes in fp16, where it may level an overflow off without a sign. So 
 power of two that makes overflow impossible, rather than unlikely.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple

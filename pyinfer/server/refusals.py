@@ -1,7 +1,5 @@
 """Errors in OpenAI's shape, and the checks that come before any route."""
 
-from __future__ import annotations
-
 import hmac
 import ipaddress
 import json

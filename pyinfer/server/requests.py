@@ -1,22 +1,19 @@
 """Turns the bodies of requests into jobs. Any of `Settings` may be given by its own name."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from ..errors import InputError
 from ..generation.job import Job
 from ..generation.options import INT32_MAX, NAMES, Settings
 from ..model import Model
 
-Body = Mapping[str, Any]
-T = TypeVar("T")
+type Body = Mapping[str, Any]
 MOST_CHOICES = 128  # over all the prompts of a request
 
 
-def field(body: Any, name: str, kind: type[T], default: Any = ...) -> T:
+def field[T](body: Any, name: str, kind: type[T], default: Any = ...) -> T:
     value = body.get(name, default) if isinstance(body, Mapping) else ...
     if value is not default and isinstance(value, kind):
         return value
@@ -36,7 +33,7 @@ def _biases(given: Any) -> dict[int, Any]:
     """OpenAI's API has an object, and llama-server also pairs, in which false bans a token."""
     try:
         return {int(token): -math.inf if bias is False else bias for token, bias in dict(given).items()}
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         raise InputError("logit_bias must map token ids to numbers") from None
 
 

@@ -1,7 +1,5 @@
 """What each endpoint says of a generation, whole or in chunks."""
 
-from __future__ import annotations
-
 import json
 import secrets
 import time
@@ -11,7 +9,7 @@ from typing import Any
 from ..generation.job import Job, Output
 from ..text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 NOTHING = Output()
 
 
@@ -41,7 +39,9 @@ class Completion:
         def tops(row: int) -> list[Json]:
             if output.top_tokens is None or output.top_logprobs is None:
                 return []
-            return list(map(self._token, output.top_tokens[row].tolist(), output.top_logprobs[row].tolist()))
+            return list(
+                map(self._token, output.top_tokens[row].tolist(), output.top_logprobs[row].tolist(), strict=True)
+            )
 
         return [
             self._token(int(output.tokens[row]), float(output.logprobs[row])) | {"top_logprobs": tops(row)}

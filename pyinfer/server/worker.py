@@ -1,7 +1,5 @@
 """The one thread that generates for all requests."""
 
-from __future__ import annotations
-
 import asyncio
 import copy
 import logging

@@ -1,7 +1,5 @@
 """Assertions for pytest. `pytest --pyargs pyinfer.testing --pyinfer-device vulkan` runs the conformance suite."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ..debug.comparing import compare

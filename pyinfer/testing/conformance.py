@@ -3,8 +3,6 @@
 Outputs lie between guard bands. A case passes if each element is within its tolerance, and each row within its limit.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial

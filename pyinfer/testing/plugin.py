@@ -1,7 +1,5 @@
 """The pytest plugin, which pytest finds in any environment that has pyinfer installed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any

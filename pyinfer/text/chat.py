@@ -1,7 +1,5 @@
 """Chat templates. A template comes from a model file, so it runs in a sandbox."""
 
-from __future__ import annotations
-
 import json
 import re
 import secrets
@@ -15,7 +13,7 @@ from .replies import Tools
 from .tokenizer import Tokenizer
 
 LONGEST_TEMPLATE = 1 << 18
-Message = Mapping[str, Any]
+type Message = Mapping[str, Any]
 TOOLS_PREFACE = (
     "These functions are at hand:\n{}\n"
     'To call one, reply with <tool_call>{{"name": NAME, "arguments": OBJECT}}</tool_call>\n\n'

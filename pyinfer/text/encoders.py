@@ -1,7 +1,5 @@
 """The kinds of vocabulary. Each says how text is cut into words and which pairs merge, and spells tokens."""
 
-from __future__ import annotations
-
 import re
 import secrets
 import string

@@ -4,8 +4,6 @@ Jinja's sandbox keeps a template from running code, but not from looping for eve
 can be stopped in the middle of that.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import functools

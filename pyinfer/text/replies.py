@@ -1,7 +1,5 @@
 """Takes a chat reply apart as it arrives: reasoning, the answer, and tool calls."""
 
-from __future__ import annotations
-
 import json
 import re
 import secrets
@@ -12,7 +10,7 @@ from typing import Any
 from ..errors import InputError
 from .stream import settled_length
 
-Tools = Sequence[Mapping[str, Any]]
+type Tools = Sequence[Mapping[str, Any]]
 """As in OpenAI's API: {"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}."""
 
 # From each part of a reply, the marks that end it and the parts that they start.
@@ -113,7 +111,7 @@ class Reply:
         try:
             calls = self._read_calls(self._gathered.strip())
             are_known = all(call.name in self._tools and isinstance(call.arguments, dict) for call in calls)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        except ValueError, KeyError, TypeError, AttributeError, RecursionError:
             return self._gathered
         self.tool_calls += calls if are_known else []
         return "" if calls and are_known else self._gathered

@@ -1,8 +1,6 @@
 """How byte-level BPE vocabularies cut text into words, by the names that GGUF files use. The patterns are part of each
 publisher's tokenizer definition."""
 
-from __future__ import annotations
-
 import string
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Turns tokens into text as they arrive."""
 
-from __future__ import annotations
-
 import codecs
 from collections.abc import Collection, Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """A GGUF file's vocabulary."""
 
-from __future__ import annotations
-
 import os
 import re
 from array import array
