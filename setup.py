@@ -70,4 +70,6 @@ engine = Extension(
     py_limited_api=True,
 )
 
-setup(ext_modules=[engine], cmdclass={"build_ext": BuildEngine}, options={"bdist_wheel": {"py_limited_api": "cp314"}})
+# From 3.15 on the extension gets a file name that older Pythons don't look for, so a wheel claims none of them.
+wheel = {"py_limited_api": f"cp3{sys.version_info.minor}"}
+setup(ext_modules=[engine], cmdclass={"build_ext": BuildEngine}, options={"bdist_wheel": wheel})
