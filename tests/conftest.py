@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 os.environ.setdefault("PYINFER_VULKAN_VALIDATION", "1" if os.environ.get("CI") else "0")
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "3600"  # one of over 24 days overflows in httpcore2 2.19
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # or NumPy and torch spin on the cores of the other workers
 
 import flawed
@@ -20,10 +21,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 CPU_TIERS = [f"cpu/{tier}" for tier in hardware.candidates("cpu")[0].tiers]
-VULKAN_TIERS = [
-    "vulkan/dot",
-    *(pytest.param(f"vulkan/{tier}", marks=pytest.mark.slow) for tier in ("portable", "matrix")),
-]
+
+
+def all_tiers(mark):
+    """A software driver compiles slowly, so all but one of Vulkan's get the mark."""
+    return [*CPU_TIERS, "vulkan/dot", *(pytest.param(f"vulkan/{tier}", marks=mark) for tier in ("portable", "matrix"))]
 
 
 def pytest_addoption(parser):
@@ -52,9 +54,15 @@ def _select(choice, monkeypatch):
     return name
 
 
-@pytest.fixture(params=CPU_TIERS + VULKAN_TIERS)
+@pytest.fixture(params=all_tiers(pytest.mark.slow))
 def each_tier(request, monkeypatch):
     """A device's name, once for each set of kernels."""
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=all_tiers(pytest.mark.thorough))
+def each_tier_for_models(request, monkeypatch):
+    """The same, for tests that compile a whole model's kernels."""
     return _select(request.param, monkeypatch)
 
 

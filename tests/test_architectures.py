@@ -95,6 +95,7 @@ def test_long_runs_batches_and_traces_match_the_reference(each_backend, forged, 
 
 
 @pytest.mark.parametrize("like", WITH_MEMORY)
+@pytest.mark.on_gpu("thorough")
 def test_later_calls_equal_fresh_ones(each_device, forged, like):
     path, a, b = forged(like=like, quant="F16"), some_tokens(64), some_tokens(64, seed=1)
     model = pyinfer.load(path, each_device)

@@ -60,6 +60,7 @@ def test_the_real_model_raises_no_alarm(real_model, vulkan, other):
     assert report.kl_divergence < 1e-4
 
 
+@pytest.mark.thorough
 def test_either_side_may_be_the_faulty_one(vulkan, forged, monkeypatch):
     plant(monkeypatch, "vulkan", "blk.1.attn", only_late)
     report = pyinfer.compare(pyinfer.load(forged(), "cpu"), vulkan, some_tokens(40))

@@ -34,12 +34,12 @@ def assert_close(logits, exact, limit):
     [({}, QUANTIZED_LIMIT), ({"quant": "F16", "optional": BIASES, **ODD}, FLOAT_LIMIT)],
     ids=["Q4_K_M", "odd-F16-with-biases"],
 )
-def test_any_chunking_matches_the_reference(each_tier, forged, changes, limit):
+def test_any_chunking_matches_the_reference(each_tier_for_models, forged, changes, limit):
     """The chunks cross a step, a page, and the thresholds between kernels."""
     sizes = [1, 1, 3, 7, 64, 1, 178, 1, 1, 513, 1]
     tokens = some_tokens(sum(sizes))
     exact = pyinfer.load(forged(**changes), "reference").logits(tokens)
-    with pyinfer.load(forged(**changes), each_tier) as model:
+    with pyinfer.load(forged(**changes), each_tier_for_models) as model:
         logits, rows = feed_in_chunks(model, tokens, sizes)
         assert_close(logits, exact[rows], limit)
         assert_close(model.logits(tokens[:71]), exact[:71], limit)

@@ -70,7 +70,7 @@ def test_a_wrong_rope_base_exceeds_the_limit(forged, llama_cpp_logits, tmp_path)
     )
 
 
-@pytest.mark.on_gpu("slow")
+@pytest.mark.on_gpu("thorough")
 def test_the_real_model_agrees_with_transformers(each_device, real_model, llama_cpp_logits, transformers_logits):
     tokens = real_model.tokenizer.encode(TEXT)[:70]
     exact = transformers_logits(REAL_MODEL, tokens)
