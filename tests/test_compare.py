@@ -45,7 +45,7 @@ def test_a_healthy_model_raises_no_alarm(each_backend, forged, like):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.on_gpu("slow")
+@pytest.mark.on_gpu("thorough")
 def test_healthy_experts_and_outliers_raise_no_alarm(each_backend, forged, seed):
     path = forged(like="mixtral-8x7b") if seed < 6 else forged(gains=list(OUTLIERS.values())[seed - 6])
     with pyinfer.load(path, each_backend) as model:

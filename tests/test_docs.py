@@ -47,7 +47,7 @@ def test_the_server_and_its_client(capsys):
 @pytest.mark.parametrize(
     "line",
     [
-        pytest.param(line, marks=[pytest.mark.slow] * bool(re.search("bench|qnn", line)))
+        pytest.param(line, marks=[pytest.mark.slow] * ("qnn" in line) + [pytest.mark.thorough] * ("bench" in line))
         for line in COMMANDS
         if line.startswith("pyinfer") and not line.startswith("pyinfer serve")
     ],

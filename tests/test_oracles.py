@@ -30,7 +30,7 @@ def check_device(path, device, tokens, exact, limit):
 
 @pytest.mark.parametrize("outliers", [None, *OUTLIERS])
 @pytest.mark.parametrize("quant", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"])
-@pytest.mark.on_gpu("slow")
+@pytest.mark.on_gpu("thorough")
 def test_forged_files_agree_with_llama_cpp(each_device, forged, llama_cpp_logits, tmp_path, quant, outliers):
     tokens, plain, path = some_tokens(70), forged(quant=quant), forged(quant=quant, gains=OUTLIERS.get(outliers, {}))
     exact_plain, exact = (
