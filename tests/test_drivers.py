@@ -257,10 +257,10 @@ def test_a_lost_device_raises_until_a_new_load(on_driver, small):
 def submissions_for(path, counts):
     skip_the_trust_check()
     knobs, model, made = turn_knobs(), pyinfer.load(path, "vulkan"), []
+    model.generate_many([[1], [2], [3]], 2)  # leaves pages to reuse: clearing a new one is a submission too
     for count in counts:
-        for _ in ("making pages", "counted"):
-            knobs.submissions = 0
-            model.sequence().feed(some_tokens(count))
+        knobs.submissions = 0
+        model.sequence().feed(some_tokens(count))
         made.append(knobs.submissions)
     return made
 

@@ -48,6 +48,7 @@ def test_chat_forgets_whole_turns_and_says_so(command, forged, tmp_path):
     assert "cut off by the context" not in said
 
 
+@pytest.mark.on_gpu("slow")
 def test_ten_turns_on_experts_with_a_window(each_backend, forged, tmp_path):
     path = rewrite(forged(like="gpt-oss-20b"), tmp_path / "chat.gguf", {"tokenizer.chat_template": TEMPLATE})
     messages, errors, judge = [], [], pyinfer.load(path, "reference")
