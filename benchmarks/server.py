@@ -56,11 +56,11 @@ def peer_seconds(program: str, path: Path, clients: int, tokens: int, setting: s
 
 
 def print_table(url: str, model: pyinfer.Model, options: argparse.Namespace) -> None:
-    settings = ["--repack", "--no-repack"] if options.device == "cpu" else ["--repack"]
+    settings = ["--repack", "--no-repack" if options.device == "cpu" else "--repack"]
     print("| clients | server | `generate_many` | llama.cpp | first token | llama.cpp's |\n" + "| --- " * 6 + "|")
     for clients in (1, 8, 32):
-        our_seconds(url, model, clients, 2)
-        rounds = [our_seconds(url, model, clients, options.tokens) for _ in range(options.rounds)]
+        # The warm-up is a whole round, and the peer runs twice: a GPU compiles more kernels as the sequences grow.
+        _, *rounds = (our_seconds(url, model, clients, options.tokens) for _ in range(1 + options.rounds))
         first, *seconds = map(statistics.median, zip(*rounds, strict=True))
         runs = [peer_seconds(options.peer, model.path, clients, options.tokens, setting) for setting in settings]
         speeds = (f"{clients * options.tokens / taken:.1f}" for taken in [*seconds, min(runs)[0]])
