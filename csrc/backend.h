@@ -61,6 +61,8 @@ typedef struct pi_backend {
     void (*destroy_page)(pi_device *device, pi_page *page);
     bool (*run)(pi_device *device, pi_program *program, const pi_step *step, pi_call *call);
     bool stores_members; /* see pi_stage.members; otherwise stages on the side compute them again */
+    /* May be NULL. Compiles the kernels of steps of any size now, which otherwise stall the first that needs them. */
+    bool (*compile_ahead)(pi_device *device, pi_program *program, pi_call *call);
 } pi_backend;
 
 static inline float *pi_exported(const pi_program *program, const pi_node *node) {

@@ -97,8 +97,11 @@ class Engine:
     def stages(self) -> list[tuple[int, int, int, int]]:
         """Each stage's main node, then the nodes that it stores, padded with -1."""
 
+    def compile_ahead(self, progress: Callable[[float], None] | None, /) -> None:
+        """Compiles the kernels of steps of any size, if the device would otherwise do so at their first use."""
+
     def pipelines(self) -> bytes | None:
-        """What a Vulkan driver has compiled, if that has grown since the last call and the engine is idle."""
+        """What a Vulkan driver has compiled, if that has grown since it was last saved and the engine is idle."""
 
     def watch(
         self,

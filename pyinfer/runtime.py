@@ -87,7 +87,8 @@ class Runtime:
         with progress("Loading") as report:
             engine = self._engine = _engine.Engine(*graph.for_engine(on_cpu), devices, context, report)
         self._stages = engine.stages()
-        self._save = weakref.finalize(self, _save_pipelines, device_cache.Entry(device, "pipelines"), engine)
+        self._save = partial(_save_pipelines, device_cache.Entry(device, "pipelines"), engine)
+        self._save_at_the_end = weakref.finalize(self, self._save)
         _runtimes.add(self)
 
     def _describe(self, device: Device) -> Any:
@@ -101,9 +102,15 @@ class Runtime:
             else ("interpreter", partial(take_turn, self._driver))
         )
 
+    def compile_ahead(self) -> None:
+        """So that no later step stalls while a GPU's driver compiles a kernel for its size."""
+        with self.lock, progress("Compiling") as report:
+            self._engine.compile_ahead(report)
+            self._save()
+
     def close(self) -> None:
         with self.lock:
-            self._save()
+            self._save_at_the_end()
             self._engine.close()
             self._driver.close()
 

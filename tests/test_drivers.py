@@ -14,6 +14,8 @@ from helpers import median_error, some_tokens
 
 import pyinfer
 from pyinfer import hardware, trust
+from pyinfer.generation.options import Settings
+from pyinfer.server.app import create_app
 
 TOKENS = some_tokens(70)
 
@@ -268,3 +270,39 @@ def submissions_for(path, counts):
 def test_a_long_step_is_submitted_in_parts(on_driver, forged):
     few, many = on_driver(submissions_for, forged(layers=6, quant="Q8_0"), [1, 512], PYINFER_VULKAN_TIER="dot")
     assert few == 1 < many
+
+
+def pipelines_made_while_serving(path):
+    skip_the_trust_check()
+    knobs, model = turn_knobs(), pyinfer.load(path, "vulkan")
+    create_app(model)
+    ahead, knobs.pipelines = knobs.pipelines, 0
+    lengths = [1, 6, 2, 300, 41, 7, 3]
+    batch = model._batch()
+    for number, length in enumerate(lengths):  # each joins a step later, and they leave one by one
+        batch.waiting.append(model._job(some_tokens(length), Settings.of(len(lengths) + number, {"ignore_eos": True})))
+        batch.turn(0)
+    while batch:
+        batch.turn(0)
+    return ahead, knobs.pipelines
+
+
+@pytest.mark.thorough
+def test_a_server_compiles_its_kernels_before_any_request(on_driver, small):
+    ahead, late = on_driver(pipelines_made_while_serving, small)
+    assert ahead > 0 == late
+
+
+def caches_after_each_load(path):
+    skip_the_trust_check()
+    written = []
+    for _ in range(2):
+        with pyinfer.load(path, "vulkan") as model:
+            model.logits([5])
+        written += [entry.stat().st_ino for entry in Path(os.environ["PYINFER_CACHE"]).glob("devices/*.pipelines")]
+    return written
+
+
+def test_an_unchanged_pipeline_cache_is_not_written_again(on_driver, small):
+    first, second = on_driver(caches_after_each_load, small)
+    assert first == second

@@ -103,6 +103,18 @@ static PyObject *engine_time_into(PyObject *object, PyObject *seconds) {
     Py_RETURN_NONE;
 }
 
+static PyObject *engine_compile_ahead(PyObject *object, PyObject *progress) {
+    engine_object *self = (engine_object *)object;
+    if (!py_is_ready(self)) return NULL;
+    pi_device *device = self->engine->device;
+    if (!device->backend->compile_ahead) Py_RETURN_NONE;
+    py_call call;
+    PyObject *result = Py_NewRef(Py_None);
+    self->busy = true;
+    device->backend->compile_ahead(device, self->engine->serving, py_call_begin(&call, progress));
+    return py_leave(self, &call, result);
+}
+
 static PyObject *engine_pipelines(PyObject *object, PyObject *unused) {
     engine_object *self = (engine_object *)object;
     size_t size = 0;
@@ -170,11 +182,17 @@ static PyObject *engine_generate(PyObject *object, PyObject *arguments) {
 }
 
 static PyMethodDef engine_methods[] = {
-    {"sequence", engine_sequence, METH_NOARGS, NULL},   {"generate", engine_generate, METH_VARARGS, NULL},
-    {"time_into", engine_time_into, METH_O, NULL},      {"stages", engine_stages, METH_NOARGS, NULL},
-    {"pipelines", engine_pipelines, METH_NOARGS, NULL}, {"watch", py_engine_watch, METH_VARARGS, NULL},
-    {"unwatch", py_engine_unwatch, METH_NOARGS, NULL},  {"close", engine_close, METH_NOARGS, NULL},
-    {"forked", engine_forked, METH_NOARGS, NULL},       {0},
+    {"sequence", engine_sequence, METH_NOARGS, NULL},
+    {"generate", engine_generate, METH_VARARGS, NULL},
+    {"time_into", engine_time_into, METH_O, NULL},
+    {"stages", engine_stages, METH_NOARGS, NULL},
+    {"pipelines", engine_pipelines, METH_NOARGS, NULL},
+    {"watch", py_engine_watch, METH_VARARGS, NULL},
+    {"unwatch", py_engine_unwatch, METH_NOARGS, NULL},
+    {"close", engine_close, METH_NOARGS, NULL},
+    {"forked", engine_forked, METH_NOARGS, NULL},
+    {"compile_ahead", engine_compile_ahead, METH_O, NULL},
+    {0},
 };
 
 bool py_add_engine_types(PyObject *module) {

@@ -137,6 +137,11 @@ static pi_vk_shape shape_of(const pi_step *step) {
     return shape;
 }
 
+static bool can_sieve(const pi_vk_model *model, const pi_plan *plan, const pi_vk_shape *shape) {
+    return shape->kept && pi_multiplies(plan->stages[shape->end_stage - 1].op) &&
+           pi_vk_may_use(&model->gpu.traits, SHADER_sieve);
+}
+
 /* Recordings hold the buffer's address, so growing it voids them all. */
 static bool reserve(pi_vk_gpu *gpu, pi_vk_program *program, size_t size, bool on_host, pi_vk_buffer *buffer,
                     pi_call *call) {
@@ -207,9 +212,7 @@ static bool run(pi_device *device, pi_program *base, const pi_step *step, pi_cal
     pi_vk_model *model = (pi_vk_model *)device;
     pi_vk_program *program = (pi_vk_program *)base;
     pi_vk_shape shape = shape_of(step);
-    const pi_stage *last = &base->plan->stages[step->end_stage - 1];
-    shape.sieved =
-        step->sieved && step->kept_count && pi_multiplies(last->op) && pi_vk_may_use(&model->gpu.traits, SHADER_sieve);
+    shape.sieved = step->sieved && can_sieve(model, base->plan, &shape);
     if (!pi_vk_refuse_if_forked(call) || !reserve_step_buffers(model, program, &shape, call)) return false;
     if (step->seconds && !create_timestamps(&model->gpu, program, call)) return false;
     pi_vk_recording *recording = recording_for(model, program, &shape, call);
@@ -223,7 +226,32 @@ static bool run(pi_device *device, pi_program *base, const pi_step *step, pi_cal
            (!step->seconds || add_times(&model->gpu, program, step, call));
 }
 
-static const pi_backend backend = {load, close_device, compile, discard, create_page, destroy_page, run};
+/* Nothing is run. The counts lie on both sides of each size at which another kernel is chosen. */
+static bool compile_ahead(pi_device *device, pi_program *base, pi_call *call) {
+    static const int counts[] = {1, 2, 3, 4, 5, 8, 13, 17, 33, 64, 128, 256, 512}, pages[] = {1, 2, 4, 32};
+    pi_vk_model *model = (pi_vk_model *)device;
+    pi_vk_program *program = (pi_vk_program *)base;
+    program->recordings->shape.rows = 0;
+    for (int i = 0; i < PI_COUNT(counts) * PI_COUNT(pages) && pi_vk_refuse_if_forked(call); i++) {
+        pi_vk_shape shape = {.rows = PI_MIN(counts[i / PI_COUNT(pages)], base->plan->max_rows),
+                             .end_stage = base->plan->stage_count,
+                             .longest = pages[i % PI_COUNT(pages)] * PI_PAGE_TOKENS,
+                             .page_slots = FIRST_PAGE_SLOTS};
+        int most_runs = PI_MIN(shape.rows, base->plan->max_kept_rows);
+        for (int k = -1; k < 0 || (k < PI_COUNT(counts) && counts[k] <= most_runs);
+             k++) { /* first, the middle of a prompt */
+            shape.kept = k < 0 ? 0 : counts[k];
+            shape.runs = PI_MAX(shape.kept, 1);
+            shape.sieved = can_sieve(model, base->plan, &shape);
+            if (call->status == PI_OK && reserve_step_buffers(model, program, &shape, call))
+                pi_vk_try_recording(model, program, &shape, program->recordings, call);
+        }
+    }
+    return pi_vk_make_pipelines(&model->gpu, model->threads, call);
+}
+
+static const pi_backend backend = {load,        close_device, compile, discard,
+                                   create_page, destroy_page, run,     .compile_ahead = compile_ahead};
 
 pi_device *pi_vulkan_open(const pi_vulkan_options *options, pi_call *call) {
     pi_vk_model *model = pi_alloc(1, sizeof *model, call);

@@ -52,6 +52,7 @@ bool pi_vk_open_gpu(pi_vk_gpu *gpu, const pi_vulkan_options *options, pi_call *c
     if (!pi_vk_read_traits(options->index, traits, call)) return false;
     traits->description.tier = PI_MIN(traits->description.tier, options->highest_tier);
     traits->avoided = options->avoided;
+    gpu->saved_bytes = options->pipeline_bytes;
     VkCommandPoolCreateInfo pool = {.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
                                     .flags = VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
                                     .queueFamilyIndex = traits->queue_family};

@@ -58,7 +58,8 @@ typedef struct {
     VkPipelineCache cache;
     pi_vk_pipeline *pipelines;
     int pipeline_count, pipelines_wanted; /* those that are yet to be made come last */
-    int pipeline_capacity, pipelines_saved;
+    int pipeline_capacity;
+    size_t saved_bytes; /* of the cache, as it is on disk */
 } pi_vk_gpu;
 
 typedef struct {

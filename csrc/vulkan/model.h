@@ -70,6 +70,8 @@ uint32_t pi_vk_piece_bytes(const pi_vk_model *model, const pi_tensor *matrix);
 /* record_linear.c: the room that a matrix stage needs for its operand, in steps of up to that many rows. */
 size_t pi_vk_operand_bytes(const pi_vk_traits *traits, const pi_stage *stage, int rows);
 
-/* record.c */
+/* record.c. The first only notes the pipelines that are missing, and its recording is then useless. */
+bool pi_vk_try_recording(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape *shape,
+                         pi_vk_recording *recording, pi_call *call);
 bool pi_vk_record(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape *shape, pi_vk_recording *recording,
                   pi_call *call);

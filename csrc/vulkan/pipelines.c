@@ -68,9 +68,10 @@ static void report(const pi_vk_pipeline *pipeline, pi_call *call) {
 }
 
 bool pi_vk_make_pipelines(pi_vk_gpu *gpu, int threads, pi_call *call) {
-    int next = gpu->pipeline_count;
+    int first = gpu->pipeline_count, next = first;
     pi_pool *pool = call->status == PI_OK ? pi_pool_create(PI_MIN(threads, gpu->pipelines_wanted - next), call) : NULL;
-    while (next < gpu->pipelines_wanted && call->status == PI_OK && pi_keep_going(call, 0)) {
+    while (next < gpu->pipelines_wanted && call->status == PI_OK &&
+           pi_keep_going(call, (double)(next - first) / (gpu->pipelines_wanted - first))) {
         making job = {gpu, gpu->pipelines + next, PI_MIN(threads, gpu->pipelines_wanted - next)};
         pi_pool_run(pool, make_pipelines, &job, call);
         for (int end = next + job.count; next < end; next++) {
@@ -84,9 +85,11 @@ bool pi_vk_make_pipelines(pi_vk_gpu *gpu, int threads, pi_call *call) {
 }
 
 void *pi_vk_save_pipelines(pi_vk_gpu *gpu, size_t *size) {
-    if (gpu->pipelines_saved == gpu->pipeline_count || gpu->lost || pi_vk_forked()) return NULL;
-    gpu->pipelines_saved = gpu->pipeline_count;
-    void *data = pi_vk.GetPipelineCacheData(gpu->handle, gpu->cache, size, NULL) == VK_SUCCESS ? malloc(*size) : NULL;
+    if (!gpu->pipeline_count || gpu->lost || pi_vk_forked()) return NULL;
+    if (pi_vk.GetPipelineCacheData(gpu->handle, gpu->cache, size, NULL) != VK_SUCCESS || *size == gpu->saved_bytes)
+        return NULL;
+    gpu->saved_bytes = *size;
+    void *data = malloc(*size);
     if (data && pi_vk.GetPipelineCacheData(gpu->handle, gpu->cache, size, data) == VK_SUCCESS) return data;
     free(data);
     return NULL;

@@ -119,8 +119,8 @@ static void write_timestamp(const pi_vk_recorder *recorder, int stage) {
                                 (uint32_t)stage);
 }
 
-static bool record_step(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape *shape,
-                        pi_vk_recording *recording, pi_call *call) {
+bool pi_vk_try_recording(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape *shape,
+                         pi_vk_recording *recording, pi_call *call) {
     pi_vk_step_layout layout = pi_vk_lay_out_step(model->graph, shape);
     Address step = program->device_step.address;
     pi_vk_recorder recorder = {.model = model,
@@ -161,8 +161,8 @@ static bool record_step(pi_vk_model *model, pi_vk_program *program, const pi_vk_
 
 bool pi_vk_record(pi_vk_model *model, pi_vk_program *program, const pi_vk_shape *shape, pi_vk_recording *recording,
                   pi_call *call) {
-    bool recorded = record_step(model, program, shape, recording, call);
+    bool recorded = pi_vk_try_recording(model, program, shape, recording, call);
     if (model->gpu.pipelines_wanted == model->gpu.pipeline_count) return recorded;
     return pi_vk_make_pipelines(&model->gpu, model->threads, call) &&
-           record_step(model, program, shape, recording, call);
+           pi_vk_try_recording(model, program, shape, recording, call);
 }

@@ -107,7 +107,8 @@ def create_app(
     if not (on_loopback or api_key):
         raise InputError("serving on an address other than loopback needs an API key")
     name, worker, tokenizer = name or model.path.stem, Worker(model), model.tokenizer
-    tokenizer.encode("ready")  # now, rather than during the first request
+    tokenizer.encode("ready")  # these two now, rather than while requests wait
+    model._runtime.compile_ahead()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
