@@ -143,6 +143,8 @@ def bench(model: Model, threads: int, works: Sequence[Work], peers: Sequence[str
     timers = {work: _timer(model, work) for work in works}
     report: Callable[[float], None]
     with progress("Timing") as report:
+        for peer in peers if model.device.startswith("vulkan") else ():
+            time_peer(peer, model, threads, works)  # a run in which it compiles its kernels is slow throughout
         for finished in range(rounds):
             report(finished / rounds)
             for work in works:
