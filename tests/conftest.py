@@ -101,6 +101,8 @@ def silent_validation(caplog):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["PYINFER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    # Without one, the workers' Mesa drivers race to make the same folder, and the loser crashes.
+    os.environ["XDG_RUNTIME_DIR"] = str(tmp_path_factory.mktemp("runtime"))
 
 
 @pytest.fixture(autouse=True)
