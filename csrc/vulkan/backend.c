@@ -226,27 +226,33 @@ static bool run(pi_device *device, pi_program *base, const pi_step *step, pi_cal
            (!step->seconds || add_times(&model->gpu, program, step, call));
 }
 
-/* Nothing is run. The counts lie on both sides of each size at which another kernel is chosen. */
-static bool compile_ahead(pi_device *device, pi_program *base, pi_call *call) {
-    static const int counts[] = {1, 2, 3, 4, 5, 8, 13, 17, 33, 64, 128, 256, 512}, pages[] = {1, 2, 4, 32};
-    pi_vk_model *model = (pi_vk_model *)device;
-    pi_vk_program *program = (pi_vk_program *)base;
+/* Records a step without running it, to learn which pipelines it lacks. */
+static void rehearse(pi_vk_model *model, pi_vk_program *program, int rows, int kept, pi_call *call) {
+    static const int pages[] = {1, 2, 4, 32};
+    const pi_plan *plan = program->base.plan;
+    if (rows == 0 || rows > plan->max_rows || kept > PI_MIN(rows, plan->max_kept_rows)) return;
+    pi_vk_shape shape = {.rows = rows,
+                         .runs = PI_MAX(kept, 1),
+                         .kept = kept,
+                         .end_stage = plan->stage_count,
+                         .page_slots = FIRST_PAGE_SLOTS};
+    shape.sieved = can_sieve(model, plan, &shape);
     program->recordings->shape.rows = 0;
-    for (int i = 0; i < PI_COUNT(counts) * PI_COUNT(pages) && pi_vk_refuse_if_forked(call); i++) {
-        pi_vk_shape shape = {.rows = PI_MIN(counts[i / PI_COUNT(pages)], base->plan->max_rows),
-                             .end_stage = base->plan->stage_count,
-                             .longest = pages[i % PI_COUNT(pages)] * PI_PAGE_TOKENS,
-                             .page_slots = FIRST_PAGE_SLOTS};
-        int most_runs = PI_MIN(shape.rows, base->plan->max_kept_rows);
-        for (int k = -1; k < 0 || (k < PI_COUNT(counts) && counts[k] <= most_runs);
-             k++) { /* first, the middle of a prompt */
-            shape.kept = k < 0 ? 0 : counts[k];
-            shape.runs = PI_MAX(shape.kept, 1);
-            shape.sieved = can_sieve(model, base->plan, &shape);
-            if (call->status == PI_OK && reserve_step_buffers(model, program, &shape, call))
-                pi_vk_try_recording(model, program, &shape, program->recordings, call);
-        }
+    for (int i = 0; i < PI_COUNT(pages) && call->status == PI_OK; i++) {
+        shape.longest = pages[i] * PI_PAGE_TOKENS;
+        if (reserve_step_buffers(model, program, &shape, call))
+            pi_vk_try_recording(model, program, &shape, program->recordings, call);
     }
+}
+
+/* The counts lie on both sides of each size at which another kernel is chosen. The middle of a prompt keeps no row. */
+static bool compile_ahead(pi_device *device, pi_program *program, pi_call *call) {
+    static const int counts[] = {0, 1, 2, 3, 4, 5, 8, 13, 17, 33, 64, 128, 256, 512};
+    pi_vk_model *model = (pi_vk_model *)device;
+    if (!pi_vk_refuse_if_forked(call)) return false;
+    for (int r = 0; r < PI_COUNT(counts); r++)
+        for (int k = 0; k < PI_COUNT(counts); k++)
+            rehearse(model, (pi_vk_program *)program, counts[r], counts[k], call);
     return pi_vk_make_pipelines(&model->gpu, model->threads, call);
 }
 
