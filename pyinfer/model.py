@@ -1,11 +1,12 @@
 """Loading a model, and everything that one can do with it."""
 
 import os
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from .debug.patching import Replacement, patches_for
 from .debug.statistics import Profile, Statistics, gather_statistics
 from .debug.trace import Names, Trace, take_trace, traces_of_steps
 from .display import Records
-from .errors import ContextOverflowError, DeviceError, InputError
+from .errors import ContextOverflowError, DeviceError, Error, InputError
 from .generation.batch import TURN_SECONDS, Batch
 from .generation.caches import Caches
 from .generation.job import Job, Output
@@ -68,6 +69,7 @@ def load(
     if context > trained_context:
         warnings.warn(f"the model was trained on {trained_context} tokens; past them its output decays", stacklevel=2)
     reason = "it was asked for" if device != "auto" else "it is the best GPU" if preferred else "there is no usable GPU"
+    tokenizer = cache(partial(Tokenizer, file, pre_tokenizer))
 
     def start(candidate: Device) -> Model:
         on_cpu = split(graph, candidate, gpu_layers, expected_tokens) if candidate.backend == "vulkan" else {}
@@ -75,7 +77,9 @@ def load(
             from .qnn.driver import left_to_the_cpu
 
             on_cpu = left_to_the_cpu(graph)
-        runtime = Runtime(graph, trust.trusted(graph, candidate, threads, on_cpu), threads, context, on_cpu)
+        checked = trust.trusted(graph, candidate, threads, on_cpu)
+        with _building(tokenizer) if candidate.backend == "vulkan" else nullcontext():
+            runtime = Runtime(graph, checked, threads, context, on_cpu)
         placement = Placement.of(runtime, reason, on_cpu)
         if on_cpu:
             why = "; ".join(dict.fromkeys(on_cpu.values()))
@@ -83,7 +87,7 @@ def load(
                 f"only {placement.offloaded:.0%} of the work is on {candidate.name}, and the CPU does the rest: {why}",
                 stacklevel=3,
             )
-        return Model(file, runtime, placement, pre_tokenizer, cache_bytes)
+        return Model(file, runtime, placement, tokenizer, cache_bytes)
 
     for candidate in preferred:
         try:
@@ -94,11 +98,31 @@ def load(
     return start(last)
 
 
+@contextmanager
+def _building(tokenizer: Callable[[], Tokenizer]) -> Iterator[None]:
+    """Builds it while the block waits for a GPU."""
+
+    def build() -> None:
+        with suppress(Error):  # its first use raises that again, and token ids work without it
+            tokenizer().encode("ready")
+
+    (thread := threading.Thread(target=build, name="pyinfer tokenizer")).start()
+    try:
+        yield
+    finally:
+        thread.join()
+
+
 class Model:
     """A loaded model; `pyinfer.load` makes one. Several threads may call it at once."""
 
     def __init__(
-        self, file: GGUFFile, runtime: Runtime, placement: Placement, pre_tokenizer: str | None, cache_bytes: int | None
+        self,
+        file: GGUFFile,
+        runtime: Runtime,
+        placement: Placement,
+        tokenizer: Callable[[], Tokenizer],
+        cache_bytes: int | None,
     ) -> None:
         self.path = file.path
         self.metadata: Mapping[str, Any] = file.metadata
@@ -107,7 +131,7 @@ class Model:
         self.placement = placement
         self.weights = Weights(file)
         self._file = file
-        self._pre_tokenizer = pre_tokenizer
+        self._tokenizer = tokenizer
         self._runtime = runtime
         self._caches = Caches(runtime, cache_bytes)
         self.vocabulary = runtime.graph.vocabulary
@@ -127,7 +151,7 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._file, self._pre_tokenizer)
+        return self._tokenizer()
 
     @cached_property
     def chat_template(self) -> ChatTemplate | None:

@@ -183,13 +183,14 @@ def test_feeding_text_in_parts_adds_nothing_between_them(model):
 
 
 @pytest.mark.parametrize("name", [None, "default", "novel"])
-def test_a_pre_tokenizer_is_never_guessed(forged, tmp_path, name):
+@pytest.mark.on_gpu("slow")
+def test_a_pre_tokenizer_is_never_guessed(each_backend, forged, tmp_path, name):
     pieces = ["a", "b", "ab", *(f"t{index}" for index in range(381))]
     vocabulary = {"model": "gpt2", "pre": name, "tokens": pieces, "merges": ["a b"], "token_type": None}
     path = rewrite(
         forged(), tmp_path / "bpe.gguf", {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
     )
-    model = pyinfer.load(path, "cpu")
+    model = pyinfer.load(path, each_backend)
     assert model.logits([1]).shape == (1, 384)
     with pytest.raises(pyinfer.ModelError, match="pre_tokenizer="):
         model.tokenizer.encode("ab")

@@ -106,7 +106,7 @@ class Tokenizer:
         spellings = END_OF_TURN - ({"<|end|>"} if "<|return|>" in self._unusual else set())  # there it ends a channel
         spelled = [self._unusual[piece] for piece in spellings if piece in self._unusual]
         named = [self.eos_id, self._named_id("eot"), self._named_id("eom")]
-        return np.unique(np.array([token for token in named + spelled if token is not None], np.int32))
+        return np.array(sorted({token for token in named + spelled if token is not None}), np.int32)
 
     @cached_property
     def _ends(self) -> set[int]:
