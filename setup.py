@@ -18,10 +18,12 @@ import shaders
 # Contraction would let the same kernel round differently from one tile size to the next.
 FLAGS = ["-std=c11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
 X86_TIERS = {
     "tier_avx2.c": AVX2,
     "tier_avxvnni.c": [*AVX2, "-mavxvnni"],
-    "tier_avx512.c": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"],
+    "tier_avx512.c": AVX512,
+    "tier_amx.c": [*AVX512, "-mamx-tile", "-mamx-int8"],
 }
 ARM_TIERS = {"tier_neon.c": ["-march=armv8.2-a+dotprod"], "tier_i8mm.c": ["-march=armv8.2-a+dotprod+i8mm"]}
 TIERS = {"x86_64": X86_TIERS, "amd64": X86_TIERS, "aarch64": ARM_TIERS, "arm64": ARM_TIERS}.get(

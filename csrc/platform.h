@@ -21,7 +21,7 @@ void pi_unmap(pi_mapping *mapping);
 /* Gives back the memory behind part of a mapped file. It stays readable. */
 void pi_drop_file_pages(const uint8_t *data, size_t size);
 
-typedef enum { PI_AVX2, PI_AVX_VNNI, PI_AVX512_VNNI, PI_NEON_DOT, PI_NEON_I8MM } pi_instruction_set;
+typedef enum { PI_AVX2, PI_AVX_VNNI, PI_AVX512_VNNI, PI_AMX, PI_NEON_DOT, PI_NEON_I8MM } pi_instruction_set;
 bool pi_processor_has(pi_instruction_set set);
 
 double pi_seconds(void);

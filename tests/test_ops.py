@@ -60,9 +60,17 @@ def test_linear_does_not_saturate_on_extreme_codes(each_cpu_tier, type, scale_at
     for fill in (0x00, 0x7F, 0x80, 0xFF):
         blocks = np.full((40, 4, TYPES[type].block_bytes), fill, np.uint8)
         blocks[..., scale_at : scale_at + 2] = np.array([1], np.float16).view(np.uint8)
-        matrix, x = blocks.reshape(40, -1), np.repeat([[1.0], [-1.0]], 4 * TYPES[type].block_weights, axis=1)
+        matrix = blocks.reshape(40, -1)
+        x = np.tile([[1.0], [-1.0]], (25, 4 * TYPES[type].block_weights))  # fills large tiles, and leaves a small one
         result = pyinfer.run_op("linear", x, matrix, weight_type=type)
         np.testing.assert_allclose(result, x @ outside_dequantize(matrix, type).T, rtol=1e-6)
+
+
+@pytest.mark.parametrize("type", TYPES)
+def test_a_token_gets_the_same_bits_alone_and_among_many(each_cpu_tier, type):
+    x, matrix = normal(55, 768), random_matrix(type, 40, 768)
+    alone = [pyinfer.run_op("linear", row[None], matrix, weight_type=type)[0] for row in x[::9]]
+    np.testing.assert_array_equal(pyinfer.run_op("linear", x, matrix, weight_type=type)[::9], alone)
 
 
 def test_a_swapped_nibble_exceeds_the_tolerance():

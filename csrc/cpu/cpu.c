@@ -32,9 +32,10 @@ typedef struct {
 } cpu_page;
 
 static const pi_cpu_tier *supported_tier(int index) {
-    const pi_cpu_tier *tiers[4];
+    const pi_cpu_tier *tiers[5];
     int count = 0;
 #if defined(__x86_64__)
+    if (pi_processor_has(PI_AMX)) tiers[count++] = &pi_cpu_amx;
     if (pi_processor_has(PI_AVX512_VNNI)) tiers[count++] = &pi_cpu_avx512;
     if (pi_processor_has(PI_AVX_VNNI)) tiers[count++] = &pi_cpu_avxvnni;
     if (pi_processor_has(PI_AVX2)) tiers[count++] = &pi_cpu_avx2;

@@ -113,7 +113,7 @@ typedef struct {
     void (*pack_shorts)(const pi_tensor *tensor, pi_band band, pi_cpu_panel panel); /* NULL if it has no use for them */
 } pi_cpu_tier;
 
-extern const pi_cpu_tier pi_cpu_plain, pi_cpu_avx2, pi_cpu_avxvnni, pi_cpu_avx512, pi_cpu_neon, pi_cpu_i8mm;
+extern const pi_cpu_tier pi_cpu_plain, pi_cpu_avx2, pi_cpu_avxvnni, pi_cpu_avx512, pi_cpu_amx, pi_cpu_neon, pi_cpu_i8mm;
 
 /* Its panels are yet to be placed. */
 pi_cpu_matrix pi_cpu_describe_matrix(const pi_tensor *tensor, const pi_cpu_tier *tier);

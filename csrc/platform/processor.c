@@ -6,6 +6,21 @@
 
 #define YMM_STATE 0x06U
 #define ZMM_STATE 0xE6U
+#define TILE_STATE (3U << 17)
+#define AMX_TILE_AND_INT8 (3U << 24)
+
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* Linux lends the tiles to a process that asks. Older headers lack the request's number. */
+static bool may_use_tiles(void) {
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+}
+#else
+static bool may_use_tiles(void) { return true; }
+#endif
 
 static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
@@ -15,8 +30,11 @@ bool pi_processor_has(pi_instruction_set set) {
     __asm__("xgetbv" : "=a"(state), "=d"(d) : "c"(0));
     if (!has_all(state, YMM_STATE) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2)) return false;
     if (set == PI_AVX_VNNI) return a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & bit_AVXVNNI;
-    return set == PI_AVX2 || (set == PI_AVX512_VNNI && has_all(state, ZMM_STATE) && c & bit_AVX512VNNI &&
-                              has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL));
+    bool has_avx512 = has_all(state, ZMM_STATE) && c & bit_AVX512VNNI &&
+                      has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+    if (set == PI_AMX)
+        return has_avx512 && has_all(state, TILE_STATE) && has_all(d, AMX_TILE_AND_INT8) && may_use_tiles();
+    return set == PI_AVX2 || (set == PI_AVX512_VNNI && has_avx512);
 }
 
 #elif defined(__aarch64__) && defined(__APPLE__)

@@ -3,6 +3,8 @@
 
 // clang-format off
 #include "vector.h"
+#include "unpack.h"
+#include "unit.h"
 #include "tile.h"
 #include "rows.h"
 #include "operands.h"

@@ -16,7 +16,15 @@
  * A tier whose sums can't hold a whole group says how many quads they can, as QUADS_IN_A_SUM(bits).
  * A tier that defines MULTIPLIES_SHORTS also supplies:
  *
- *   vi   pairs_add(vi sum, vi a, vi b)         adds, in each lane, two products of signed 16-bit integers */
+ *   vi   pairs_add(vi sum, vi a, vi b)         adds, in each lane, two products of signed 16-bit integers
+ *
+ * A tier that defines HAS_MATRIX_UNIT as 1 supplies these. The unit holds two sets of results, 0 and 1.
+ *
+ *   void unit_open(int columns)                readies it for products over that many columns
+ *   void unit_multiply(unsigned set, const vu *codes, const void *x, size_t stride)
+ *                                              signed codes[quad][2] times OPEN_TOKENS rows of signed bytes
+ *   void unit_store(unsigned set, vi dots[OPEN_TOKENS][2])
+ *   void unit_close(void) */
 #pragma once
 
 #include "cpu/tier.h"
@@ -27,7 +35,12 @@
 #ifndef QUADS_IN_A_SUM
 #define QUADS_IN_A_SUM(bits) 8
 #endif
+#ifndef HAS_MATRIX_UNIT
+#define HAS_MATRIX_UNIT 0
+#endif
 
+typedef uint8_t vb __attribute__((vector_size(4 * LANES)));
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef vf tile_row[2]; /* one token's PANEL_ROWS results */
