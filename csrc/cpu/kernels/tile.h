@@ -4,7 +4,7 @@
  * in, which is why logits are the same, bit for bit, under any batching and any number of threads. */
 #pragma once
 
-#define LEAST_OPEN_TOKENS (HAS_MATRIX_UNIT ? 2 * OPEN_TOKENS : 40)
+#define LEAST_OPEN_TOKENS 40
 
 INLINE pi_cpu_panel advance(pi_cpu_panel panel, size_t bytes) {
     return (pi_cpu_panel){{panel.strips[0] + bytes, panel.strips[1] + bytes}};
