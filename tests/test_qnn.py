@@ -48,8 +48,14 @@ def test_conformance(qnn, case):
         assert not (fault := case.fault_on(qnn)), fault
 
 
-@pytest.mark.parametrize("quant", ["F16", "Q8_0", "Q4_0", "Q4_K_M"])
-@pytest.mark.parametrize("like", ["llama-3.1-8b", "qwen2-1.5b", "qwen3-0.6b", "gemma-2-9b"])
+@pytest.mark.parametrize(
+    ("like", "quant"),
+    [
+        pytest.param(like, quant, marks=[pytest.mark.thorough] * ((row + column) % 2))  # CI runs every other pair
+        for row, like in enumerate(["llama-3.1-8b", "qwen2-1.5b", "qwen3-0.6b", "gemma-2-9b"])
+        for column, quant in enumerate(["F16", "Q8_0", "Q4_0", "Q4_K_M"])
+    ],
+)
 def test_models_run_wholly_on_qnn(qnn, forged, like, quant):
     with pyinfer.load(forged(like=like, quant=quant), qnn) as model:
         assert model.placement.offloaded == 1
